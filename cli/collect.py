@@ -23,6 +23,7 @@ def collect(
     plan: Annotated[Path | None, typer.Option(help="Measure the items of this plan file, not a sweep.")] = None,
     device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: by cores and GPU memory.")] = None,
+    train: Annotated[bool, typer.Option("--train", help="Sweep training steps and backward operators.")] = False,
 ) -> None:
     """Measure operators and whole networks into a dataset. Run it again to resume."""
     from ..collect import collector
@@ -35,6 +36,7 @@ def collect(
             plan=plan,
             device=device,
             workers=workers,
+            train=train,
             on_progress=lambda progress: show(progress.seconds, _describe(progress)),
         )
     _finish(_describe(end), out, end.interrupted)

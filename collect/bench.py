@@ -10,14 +10,15 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..graph.kinds import forward_kind
 from ..graph.op import Op
-from ..graph.options import PRECISIONS, Precision
+from ..graph.options import INFERENCE, PRECISIONS, Precision, Usage
 from ..graph.pytorch.inputs import Arguments
 from ..graph.zoo.recipe import Recipe
 from . import stopping
 from .cost import rough_us
 from .networks import bind_network
-from .operands import Operands
+from .step_operands import StepOperands
 from .timers import Function, Timer
 
 MAX_CALLS = 10
@@ -48,7 +49,7 @@ class _Until(TorchDispatchMode):
         self.deadline = deadline
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.convolution.default and time.monotonic() > self.deadline:
+        if func.__name__.startswith("convolution") and time.monotonic() > self.deadline:
             raise OutOfTimeError
         return func(*args, **kwargs or {})
 
@@ -56,17 +57,18 @@ class _Until(TorchDispatchMode):
 class Bench:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
-        self.operands = Operands(timer.device)
+        self.operands = StepOperands(timer.device)
 
     def prepare(self, subject: Op | Recipe, deadline: float = math.inf) -> Prepared:
         if isinstance(subject, Op):
             return self.prepare_op(subject)
         model, example = subject.build()
-        return self.prepare_network(model, ((example,), {}), PRECISIONS[subject.precision], subject.layout, deadline)
+        precision, arguments = PRECISIONS[subject.precision], ((example,), dict[str, Any]())
+        return self.prepare_network(model, arguments, precision, subject.layout, deadline, subject.usage)
 
     def prepare_op(self, op: Op) -> Prepared:
-        call = self.operands.bind(op)
         allow_tf32(op.tf32, op.tf32)
+        call = self.operands.bind(op)
         call()  # Builds the plan, which may compile a kernel.
         memory = self.timer.peak_bytes(call)
         start = time.perf_counter()
@@ -75,7 +77,7 @@ class Bench:
         calls = max(1, min(MAX_CALLS, round(_GRAPH_US / rough_us(op)))) if self.timer.device.type == "cuda" else 1
         row = {"calls": calls, "host_us": round(host_us), "workspace_bytes": memory and memory[0] - memory[1]}
         replay = self.timer.capture(call, calls)
-        kernels = self.timer.kernels(replay, calls) if op.kind in _KINDS_WITH_KERNELS else None
+        kernels = self.timer.kernels(replay, calls) if forward_kind(op.kind) in _KINDS_WITH_KERNELS else None
         return Prepared(call, replay, op, row | {"kernels": kernels})
 
     def prepare_network(
@@ -85,8 +87,9 @@ class Bench:
         precision: Precision,
         layout: str | None,
         deadline: float = math.inf,
+        usage: Usage = INFERENCE,
     ) -> Prepared:
-        run, resident_bytes = bind_network(model, arguments, precision, layout, self.timer.device)
+        run, resident_bytes = bind_network(model, arguments, precision, layout, usage, self.timer.device)
 
         def call() -> Any:
             allow_tf32(precision.conv_tf32, precision.matmul_tf32)

@@ -17,6 +17,7 @@ from .items import Item, Job, read_plan
 from .pool import Pool
 from .sweep.feed import sweep_jobs
 from .sweep.jobs import Sweep
+from .sweep.training import TrainingSweep
 from .worker import Settings
 
 _PREPARE_S = {"cuda": 4.0, "cpu": 0.5}
@@ -78,9 +79,15 @@ def collect(
     plan: Path | None = None,
     device: str = "cuda",
     workers: int | None = None,
+    train: bool = False,
     on_progress: Callable[[Progress], None] = lambda _: None,
 ) -> Progress:
-    """Measure until the time is up, the plan ends or Ctrl-C is pressed. What `out` already holds is skipped."""
+    """Measure until the time is up, the plan ends or Ctrl-C is pressed. What `out` already holds is skipped.
+
+    With `train`, the sweep is of training steps and of the operators that only they have.
+    """
+    if train and plan:
+        raise TilewaveError("a plan says itself what to measure: leave out --train or --plan")
     if not seconds > 0:
         raise TilewaveError(f"the time budget must be above zero, got {seconds}")
     started = time.monotonic()
@@ -92,7 +99,7 @@ def collect(
         raise TilewaveError("a GPU needs at least 2 workers: only another process can end the slow state of one")
     builders = _MODEL_LIBRARIES if items is None else {getattr(item.subject, "builder", "") for item in items}
     preload = tuple(module for name, module in _MODEL_LIBRARIES.items() if name in builders and find_spec(name))
-    run = hardware.new_run(workers=workers, source="plan" if plan else f"sweep {seed}")
+    run = hardware.new_run(workers=workers, source="plan" if plan else f"{'training ' * train}sweep {seed}")
 
     with contextlib.ExitStack() as stack:
         writer = stack.enter_context(appending(out, run))
@@ -104,7 +111,7 @@ def collect(
         )
         jobs: Iterator[Job | None]
         if items is None:
-            sweep = Sweep(seed, small=not on_gpu)
+            sweep = (TrainingSweep if train else Sweep)(seed, small=not on_gpu)
             jobs = stack.enter_context(
                 contextlib.closing(sweep_jobs(sweep, ledger.next_job, planners=max(1, workers // 4)))
             )

@@ -2,14 +2,18 @@
 
 import math
 
+from ..graph.gradients import forward_of
 from ..graph.op import Op
 
 
 def touched_bytes(op: Op) -> int:
-    return sum(tensor.span * tensor.item_bytes for tensor in (*op.inputs, *op.outputs))
+    copies = 3 if op.kind == "optimizer" else 1  # With gradients and states.
+    return copies * sum(tensor.span * tensor.item_bytes for tensor in (*op.inputs, *op.outputs))
 
 
 def rough_us(op: Op) -> float:
+    if op.is_gradient:
+        return (1.5 if op.kind.startswith("conv") else 3) * rough_us(forward_of(op))
     kind, output = op.kind, op.outputs[0]
     macs, launches = 0, 1.0
     if kind == "conv":
@@ -26,5 +30,6 @@ def rough_us(op: Op) -> float:
         launches = output.shape[0] * op.args[4] * 2
     macs_per_us = 2.5e8 if output.item_bytes == 2 else 1.2e8 if op.tf32 else 2e7
     bytes_per_us = {"upsample": 1e5, "pool": 4e5, "group_norm": 5e5, "layer_norm": 8e5}.get(kind, 2e6)
+    bytes_per_us /= {"optimizer": 6, "scatter": 4}.get(kind, 1)
     moved = touched_bytes(op) if kind != "index" else 2 * output.nbytes
     return 2.5 * launches + macs / macs_per_us + moved / bytes_per_us

@@ -7,18 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..graph.options import Precision
+from ..graph.optimizers import OPTIMIZERS
+from ..graph.options import Precision, Usage
 from ..graph.pytorch.convert import DTYPES, meta_tensor
 from ..graph.pytorch.inputs import Arguments
 from ..graph.pytorch.stand_in import StandIns
+from ..graph.pytorch.step import loss_of
 from ..graph.tensor import TensorSpec
+from .step_operands import new_optimizer
 
 
 class _OnDevice(StandIns):
     """Keeps the values that a tensor has, and draws plausible ones for a tensor without any."""
 
-    def __init__(self, dtype: str | None, layout: str | None, device: torch.device) -> None:
-        super().__init__(dtype, layout)
+    def __init__(self, dtype: str | None, layout: str | None, train: bool, device: torch.device) -> None:
+        super().__init__(dtype, layout, train)
         self.device = device
         self.as_inputs = False
         self.total_bytes = 0
@@ -38,12 +41,12 @@ class _OnDevice(StandIns):
 
 
 def bind_network(
-    model: nn.Module, arguments: Arguments, precision: Precision, layout: str | None, device: torch.device
+    model: nn.Module, arguments: Arguments, precision: Precision, layout: str | None, usage: Usage, device: torch.device
 ) -> tuple[Callable[[], Any], int]:
-    """Return a function that calls a copy of the model once, and the bytes of its weights and inputs."""
-    copies = _OnDevice(precision.dtype, layout, device)
+    """Return a function that runs a copy of the model once, and the bytes that stay between its runs."""
+    copies = _OnDevice(precision.dtype, layout, usage.train, device)
     copy: nn.Module = copies.of(model)
-    copy.eval()
+    copy.train() if usage.train else copy.eval()
     for module in copy.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -55,4 +58,21 @@ def bind_network(
         with torch.autocast(device.type, DTYPES[amp]) if amp else contextlib.nullcontext():
             return copy(*args, **kwargs)
 
-    return call, copies.total_bytes
+    if not usage.train:
+        return call, copies.total_bytes
+    weights = [weight for weight in copies.parameters.values() if weight.requires_grad]
+    optimizer = new_optimizer(usage.optimizer, weights) if usage.optimizer and weights else None
+    states = OPTIMIZERS[usage.optimizer].states if usage.optimizer else 0
+
+    def step() -> Any:
+        with torch.enable_grad():
+            result = call()
+            torch.autograd.backward(loss_of(result))
+        if optimizer:
+            optimizer.step()
+        gradients = [weight.grad for weight in weights]
+        for weight in weights:
+            weight.grad = None
+        return gradients
+
+    return step, copies.total_bytes + states * sum(weight.nbytes for weight in weights)

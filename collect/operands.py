@@ -34,9 +34,12 @@ class Operands:
 
     def bind(self, op: Op) -> Callable[[], Any]:
         """Return a function that runs the operator once."""
+        return self.call_of(op)
+
+    def call_of(self, op: Op) -> functools.partial[Any]:
         packet, _, overload_name = op.name.partition(".")
         if packet in _MEASURED_OUT_OF_PLACE:
-            return self.bind(op._replace(name=f"{op.base_name}.{overload_name}"))
+            return self.call_of(op._replace(name=f"{op.base_name}.{overload_name}"))
         overload = getattr(getattr(torch.ops.aten, packet, None), overload_name, None)
         if overload is None or op.kind == UNKNOWN:
             raise TilewaveError(f"the collector does not run the operator {op.name}")
@@ -66,19 +69,21 @@ class Operands:
         if not isinstance(value, tuple):
             return value
         if not isinstance(value, TensorSpec):
-            if op.base_name == "index":
+            if op.base_name in ("index", "index_put"):
                 return [
                     part and self._integers(part, size) for part, size in zip(value, op.args[0].shape, strict=False)
                 ]
             return [self._argument(op, position, part) for part in value]
         if not DTYPES[value.dtype].is_floating_point:
             return self._integers(value, _index_bound(op))
+        if op.base_name == "bernoulli" and position == (1 if op.in_place else 0):
+            return self.floats(value, "probability")
         positive = op.base_name in _POSITIVE or (op.kind == "batch_norm" and position == 4)
-        return self._floats(
+        return self.floats(
             value, "overwritten" if op.in_place and position == 0 else "positive" if positive else "read"
         )
 
-    def _floats(self, spec: TensorSpec, use: str) -> Tensor:
+    def floats(self, spec: TensorSpec, use: str) -> Tensor:
         key, step = (spec.dtype, use), _ALIGN_BYTES // spec.item_bytes
         capacity = _POOL_BYTES[self.device.type] // spec.item_bytes // (1 if use == "read" else 4)
         start, length = self._used.get(key, 0), -(-(spec.span + 16) // step) * step
@@ -91,6 +96,8 @@ class Operands:
 
     def _draw(self, length: int, dtype: str, use: str) -> Tensor:
         flat = torch.empty(length, dtype=DTYPES[dtype], device=self.device)
+        if use == "probability":
+            return flat.uniform_()
         return flat.uniform_(0.5, 1.5) if use == "positive" else flat.normal_()
 
     def _integers(self, spec: TensorSpec, bound: int) -> Tensor:
@@ -100,26 +107,30 @@ class Operands:
         low = 0 if bound else 1  # Plain integers may be divisors.
         return _view(torch.randint(low, bound or 100, (length,), dtype=DTYPES[spec.dtype], device=self.device), spec, 0)
 
-    def _recurrent(self, op: Op) -> Callable[[], Any]:
+    def _recurrent(self, op: Op) -> functools.partial[Any]:
         """cuDNN wants all weights in one block, which the module sets up."""
-        source, states, weights, bias, layers, _, _, bidirectional, batch_first = op.args
+        source, states, weights, bias, layers, dropout, train, bidirectional, batch_first = op.args
         hidden, projected = (
             (states[1].shape[-1], states[0].shape[-1]) if op.base_name == "lstm" else (states.shape[-1],) * 2
         )
         options: dict[str, Any] = {"proj_size": projected} if projected != hidden else {}
         options |= {"nonlinearity": "relu"} if op.base_name == "rnn_relu" else {}
         options |= {"bias": bias, "batch_first": batch_first, "bidirectional": bidirectional}
+        options |= {"dropout": dropout} if layers > 1 else {}
         dtype = DTYPES[weights[0].dtype]
         module = _RECURRENT[op.base_name](source.shape[-1], hidden, layers, device=self.device, dtype=dtype, **options)
-        return functools.partial(module.eval(), self._floats(source, "read"), self._argument(op, 1, states))
+        return functools.partial(module.train(train), self.floats(source, "read"), self._argument(op, 1, states))
 
 
 def _view(flat: Tensor, spec: TensorSpec, start: int) -> Tensor:
-    return flat.as_strided(spec.shape, spec.strides, start + spec.offset_bytes // spec.item_bytes)
+    return flat.as_strided(spec.shape, spec.strides, start + spec.offset_bytes // spec.item_bytes).detach()
 
 
 def _index_bound(op: Op) -> int:
     """The size of the dimension that an operator's integers index, or 0 if they are not indices."""
-    if op.base_name in ("embedding", "index_select", "gather"):
+    if op.base_name.startswith("nll_loss"):
+        scores = op.args[op.base_name == "nll_loss_backward"]
+        return int(scores.shape[-1])
+    if op.base_name in ("embedding", "index_select", "gather", "index_add", "scatter", "scatter_add"):
         return int(op.args[0].shape[0 if op.base_name == "embedding" else op.args[1]])
     return 0

@@ -17,9 +17,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import first_line
+from ..graph.op import Op
 from .bench import Bench, OutOfTimeError, Prepared
+from .cost import touched_bytes
 from .items import Item
 from .timers import CaptureError, timer_for
+
+_LARGE_BYTES = 2**28  # Before such an item the memory is always checked.
 
 
 class Settings(NamedTuple):
@@ -94,7 +98,10 @@ class _Worker:
         bench.timer.release()
         outcomes: list[Failure | None] = []
         for self.position.value, item in enumerate(items):
-            if outcomes and (time.monotonic() > deadline or (len(outcomes) % 4 == 0 and bench.timer.is_full())):
+            large = not isinstance(item.subject, Op) or touched_bytes(item.subject) > _LARGE_BYTES
+            if outcomes and (
+                time.monotonic() > deadline or ((large or len(outcomes) % 4 == 0) and bench.timer.is_full())
+            ):
                 break
             try:
                 self.ready.append(bench.prepare(item.subject, deadline if outcomes else math.inf))

@@ -1,10 +1,12 @@
 """A network as the sequence of operators that it launches."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .memory import Memory
 from .op import Op
+
+Phase = Literal["forward", "backward", "optimizer"]
 
 
 class Node(NamedTuple):
@@ -20,6 +22,14 @@ class HostWork(NamedTuple):
     modules: int = 0  # Calls of a module,
     functions: int = 0  # of any function or attribute of PyTorch,
     views: int = 0  # and of an operator that launches nothing.
+    autograd_nodes: int = 0  # Steps of the backward pass.
+
+
+class Phases(NamedTuple):
+    """The nodes at which the later parts of a training step begin."""
+
+    backward: int
+    optimizer: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,12 @@ class Graph:
     outputs: tuple[int, ...] = field(default=(), compare=False)  # The buffers that the call returns, where known.
     memory: Memory | None = field(default=None, compare=False)  # None if the reader could not follow it.
     host: tuple[HostWork, ...] = field(default=(), compare=False)  # Before each node, and after the last.
+    phases: Phases | None = None  # None for inference.
+
+    def phase_of(self, index: int) -> Phase:
+        if self.phases is None or index < self.phases.backward:
+            return "forward"
+        return "backward" if index < self.phases.optimizer else "optimizer"
 
     @property
     def edges(self) -> list[tuple[int, int]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..errors import TilewaveError, first_line
-from .kinds import base_name, kind_of
+from .kinds import GRADIENT, base_name, kind_of
 from .tensor import ITEM_BYTES, VECTOR_BYTES, TensorSpec, channels_last_strides, contiguous_strides
 
 DEVICE = "device"  # Stands for a device argument: whichever device runs the operator.
@@ -18,7 +18,7 @@ class Op(NamedTuple):
     args: tuple[Any, ...]  # In the order of the ATen schema. Lists are tuples; a dtype is a string, "torch.float16".
     outputs: tuple[TensorSpec, ...]
     tf32: bool = False  # Whether float32 arithmetic may use TF32.
-    backward: bool = False  # Whether it runs in the backward pass.
+    backward: bool = False  # Whether autograd issues it. What a checkpoint runs again is not backward.
 
     @property
     def kind(self) -> str:
@@ -33,11 +33,16 @@ class Op(NamedTuple):
         return self.name.partition(".")[0].endswith("_")
 
     @property
+    def is_gradient(self) -> bool:
+        return self.kind.endswith(GRADIENT)
+
+    @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(_tensors(self.args))
 
     def __str__(self) -> str:
-        shown = self.inputs[:2] if self.kind != "matmul" else self.inputs[-2:]
+        skipped = self.is_gradient  # A gradient is shown with the operands of its forward operator.
+        shown = self.inputs[skipped : skipped + 2] if self.kind != "matmul" else self.inputs[-2:]
         return f"{self.base_name}({', '.join(map(str, shown))})"
 
 

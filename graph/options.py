@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ..errors import check_choice
+from ..errors import TilewaveError, check_choice
+from .optimizers import OPTIMIZERS
 
 
 class Precision(NamedTuple):
@@ -33,6 +34,17 @@ class Setup(NamedTuple):
     fold_bn: bool = False
 
 
+class Usage(NamedTuple):
+    """How a network is called."""
+
+    mode: str = "graph"
+    train: bool = False
+    optimizer: str | None = None
+
+
+INFERENCE = Usage()
+
+
 def precision_named(name: str | None) -> Precision:
     """None leaves the model as it stands."""
     return Precision(None) if name is None else PRECISIONS[name]
@@ -43,3 +55,14 @@ def check_settings(precision: str | None, layout: str | None) -> None:
         check_choice("precision", precision, PRECISIONS)
     if layout is not None:
         check_choice("layout", layout, LAYOUTS)
+
+
+def check_options(setup: Setup, usage: Usage) -> None:
+    check_settings(setup.precision, setup.layout)
+    check_choice("mode", usage.mode, MODES)
+    if usage.optimizer is not None:
+        check_choice("optimizer", usage.optimizer, OPTIMIZERS)
+        if not usage.train:
+            raise TilewaveError("an optimizer needs a training step: add train=True, or --train")
+    if usage.train and setup.fold_bn:
+        raise TilewaveError("batch norms can be folded for inference only: leave out fold_bn or train")

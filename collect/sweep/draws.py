@@ -64,5 +64,19 @@ def precision(rng: random.Random) -> str:
     return weighted(rng, _PRECISIONS)
 
 
+def training_precision(rng: random.Random) -> str:
+    return weighted(
+        rng, {"amp-bf16": 38, "amp-fp16": 15, "fp32": 28, "tf32": 9, "bf16": 6, "fp16": 1, "strict-fp32": 3}
+    )
+
+
+def training_batch(rng: random.Random) -> int:
+    return max(batch(rng), batch(rng), 2)
+
+
 def layout(rng: random.Random, precision: str) -> str:
-    return "nhwc" if rng.random() < (0.35 if precision.endswith("32") else 0.62) else "nchw"
+    return (
+        "nhwc"
+        if rng.random() < (0.35 if precision.endswith("32") else 0.45 if "amp" in precision else 0.62)
+        else "nchw"
+    )

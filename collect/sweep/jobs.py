@@ -3,7 +3,8 @@
 import contextlib
 import random
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from ...errors import TilewaveError
 from ...graph.graph import Graph
@@ -13,11 +14,14 @@ from ...graph.zoo.recipe import Recipe
 from ..cost import rough_us, touched_bytes
 from ..items import Item, Job
 from . import draws, layers
+from .large_layers import large_layer
 from .layers import Conv, Linear, Setting
 from .other_layers import DRAWS
 from .recipes import draw_network
 
 _MAX_OP_BYTES = 1_200_000_000
+_MAX_LARGE_OP_BYTES = 4_500_000_000
+_MAX_HELD_BYTES = 4_000_000_000
 _MAX_WEIGHTS = 330_000_000
 _MAX_NODES = 1500
 # Simple operators need few samples, so only this share of a network's is measured. Some networks get all measured.
@@ -32,13 +36,18 @@ class Sweep:
     seed: int
     small: bool = False  # Sizes that a CPU gets through quickly.
 
+    mix: ClassVar = {"network": 84, "layers": 13, "staircase": 2, "large": 1}  # Of the jobs.
+    layer_mix: ClassVar = {"conv": 36, "linear": 17, "other": 47}
+    other_layers: ClassVar = DRAWS
+    neighbours: ClassVar = 3  # Of a network's layers.
+
     def job(self, index: int) -> Job:
         rng = random.Random(f"{self.seed}/{index}")
-        kind = draws.weighted(rng, {"network": 85, "layers": 13, "staircase": 2})
+        kind = draws.weighted(rng, self.mix | ({"large": 0} if self.small else {}))
         if kind == "network":
             return self._network(rng)
         family = f"{kind}_{rng.randrange(_LAYER_FAMILIES)}"
-        ops = self._layers(rng) if kind == "layers" else self._staircase(rng)
+        ops = {"layers": self._layers, "staircase": self._staircase, "large": self._large}[kind](rng)
         return [Item(op, family) for op in ops]
 
     def _affordable(self, ops: Iterable[Op], limit_us: float) -> list[Op]:
@@ -51,19 +60,26 @@ class Sweep:
         precision = "fp32" if self.small else draws.precision(rng)
         return Setting(precision, draws.layout(rng, precision))
 
+    def _draw(self, rng: random.Random) -> Item:
+        return draw_network(rng, small=self.small)
+
+    def _share(self, op: Op) -> float:
+        """How likely it is that one of a network's operators is measured."""
+        return _KEPT.get(op.kind, _KEPT_OTHERWISE)
+
     def _network(self, rng: random.Random) -> Job:
-        item = draw_network(rng, small=self.small)
+        item = self._draw(rng)
         assert isinstance(item.subject, Recipe)
-        fitted = self._fit(item.subject, 8000 if rng.random() < 0.9 else 30_000)
+        fitted = self._fit(item.subject, (8000 if rng.random() < 0.9 else 30_000) * (1 + 2 * item.subject.train))
         if fitted is None:
             return []
         recipe, graph = fitted
-        distinct = self._affordable(dict.fromkeys(node.op for node in graph.nodes), 5000)
+        distinct = list(dict.fromkeys(node.op for node in graph.nodes))
         complete = rng.random() < _COMPLETE_SHARE
-        ops = [op for op in distinct if complete or rng.random() < _KEPT.get(op.kind, _KEPT_OTHERWISE)]
-        setting = Setting(recipe.precision.removeprefix("amp-"), recipe.layout)
+        ops = [op for op in self._affordable(distinct, 5000) if complete or rng.random() < self._share(op)]
+        setting = Setting(recipe.precision.removeprefix("amp-"), recipe.layout, recipe.train)
         real_layers = [layer for op in distinct if (layer := layers.layer_of(op))]
-        for layer in rng.sample(real_layers, min(3, len(real_layers))):
+        for layer in rng.sample(real_layers, min(self.neighbours, len(real_layers))):
             ops += self._affordable(_valid(layers.neighbour(rng, layer).ops, setting), 500)
         # Operators come first: each builds one plan, while a network builds all that are missing at one go.
         job = [Item(op, item.family) for op in ops]
@@ -75,10 +91,11 @@ class Sweep:
         with contextlib.suppress(Exception):  # Many published networks reject a drawn size, each in its own way.
             if sum(weight.numel() for weight in recipe.build()[0].parameters()) > max_weights:
                 return None
-            while len((graph := recipe.trace()).nodes) <= _MAX_NODES:
+            while len((graph := recipe.trace()).nodes) <= _MAX_NODES * (1 + recipe.train):
                 ops = [node.op for node in graph.nodes]
                 time_ratio = sum(map(rough_us, ops)) / (2.5 * len(ops) + 150 if self.small else limit_us)
-                excess = max(time_ratio, max(map(touched_bytes, ops)) / _MAX_OP_BYTES)
+                held_bytes = max(graph.memory.live_bytes) if graph.memory else 0
+                excess = max(time_ratio, max(map(touched_bytes, ops)) / _MAX_OP_BYTES, held_bytes / _MAX_HELD_BYTES)
                 if excess <= 1:
                     return recipe, graph
                 if recipe.batch == 1:
@@ -89,9 +106,9 @@ class Sweep:
     def _layers(self, rng: random.Random) -> list[Op]:
         ops: list[Op] = []
         for _ in range(150):
-            setting, kind = self._setting(rng), draws.weighted(rng, {"conv": 36, "linear": 17, "other": 47})
+            setting, kind = self._setting(rng), draws.weighted(rng, self.layer_mix)
             if kind == "other":
-                found = _valid(_other_layer, rng, setting)
+                found = _valid(self._other_layer, rng, setting)
             else:
                 found = _valid((layers.random_conv if kind == "conv" else layers.random_linear)(rng).ops, setting)
             ops += self._affordable(found, 400 if rng.random() < 0.85 else 4000)
@@ -113,10 +130,20 @@ class Sweep:
         ops = [op for step in sorted(steps) for op in _valid(layer._replace(**{axis: step}).ops, setting)]  # type: ignore[arg-type]
         return self._affordable(ops, 600)
 
+    def _large(self, rng: random.Random) -> list[Op]:
+        """A part of a large language model."""
+        setting = self._setting(rng)
+        setting = replace(setting, precision="strict-fp32") if rng.random() < 0.4 else setting
+        ops = dict.fromkeys(_valid(large_layer, rng, setting))
+        return [
+            op
+            for op in ops
+            if op.kind != UNKNOWN and 100 < rough_us(op) < 40_000 and touched_bytes(op) <= _MAX_LARGE_OP_BYTES
+        ]
 
-def _other_layer(rng: random.Random, setting: Setting) -> list[Op]:
-    draw, seed = draws.weighted(rng, DRAWS), rng.random()
-    return setting.ops(lambda: draw(random.Random(seed), setting))  # The tracer may call it twice.
+    def _other_layer(self, rng: random.Random, setting: Setting) -> list[Op]:
+        draw, seed = draws.weighted(rng, self.other_layers), rng.random()
+        return setting.ops(lambda: draw(random.Random(seed), setting))  # The tracer may call it twice.
 
 
 def _valid(ops_of: Callable[..., list[Op]], *arguments: object) -> list[Op]:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from ...graph.op import Op
 from ...graph.options import PRECISIONS
-from ...graph.pytorch.convert import meta_tensor
+from ...graph.pytorch.convert import meta_tensor, spec_of, tensors_in
+from ...graph.pytorch.step_run import LOSS
 from ...graph.pytorch.trace import trace
 from ...graph.tensor import TensorSpec
 from . import draws
@@ -24,20 +25,39 @@ class _Call(nn.Module):
         self.function = function
 
     def forward(self) -> Any:
-        return self.function()
+        result = self.function()
+        if torch.is_grad_enabled() and (first := tensors_in(result)[0]).requires_grad:
+            # In a network a gradient mostly arrives in the memory order of its tensor, which a loss would not give it.
+            first.register_hook(lambda _, spec=spec_of(torch.empty_like(first)): meta_tensor(spec))  # type: ignore[no-untyped-call]
+        return result
+
+
+class _Given(torch.autograd.Function):
+    """Makes a tensor look like an earlier layer's result: it wants a gradient, and nothing more is done with that."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return torch.empty_like(leaf)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        return None
 
 
 @dataclass(frozen=True)
 class Setting:
     precision: str
     layout: str
+    train: bool = False
 
     def tensor(self, *shape: int) -> Tensor:
         nhwc = self.layout == "nhwc" and len(shape) in (4, 5)
-        return meta_tensor(TensorSpec.dense(shape, PRECISIONS[self.precision].dtype or "float32", nhwc))
+        spec = TensorSpec.dense(shape, PRECISIONS[self.precision].dtype or "float32", nhwc)
+        return _Given.apply(meta_tensor(spec).requires_grad_()) if self.train else meta_tensor(spec)
 
     def ops(self, function: Callable[[], Any]) -> list[Op]:
-        return [node.op for node in trace(_Call(function), (), precision=self.precision).nodes]
+        graph = trace(_Call(function), (), precision=self.precision, train=self.train)
+        return [node.op for node in graph.nodes if node.module != LOSS]
 
 
 class Conv(NamedTuple):
@@ -55,11 +75,14 @@ class Conv(NamedTuple):
 
     def ops(self, setting: Setting) -> list[Op]:
         outer, inner = (self.c_in, self.c_out) if self.transposed else (self.c_out, self.c_in)
-        x = setting.tensor(self.batch, self.c_in, *self.size)
-        weight = setting.tensor(outer, inner // self.groups, *self.kernel)
-        bias = setting.tensor(self.c_out) if self.bias else None
         options = self.stride, self.padding, self.dilation, self.transposed, (0,) * len(self.size), self.groups
-        return setting.ops(lambda: torch.convolution(x, weight, bias, *options))
+
+        def call() -> Tensor:
+            x = setting.tensor(self.batch, self.c_in, *self.size)
+            weight = setting.tensor(outer, inner // self.groups, *self.kernel)
+            return torch.convolution(x, weight, setting.tensor(self.c_out) if self.bias else None, *options)
+
+        return setting.ops(call)
 
 
 class Linear(NamedTuple):
@@ -69,8 +92,11 @@ class Linear(NamedTuple):
     bias: bool = True
 
     def ops(self, setting: Setting) -> list[Op]:
-        x, weight = setting.tensor(self.batch, self.c_in), setting.tensor(self.c_out, self.c_in)
-        return setting.ops(lambda: F.linear(x, weight, setting.tensor(self.c_out) if self.bias else None))
+        def call() -> Tensor:
+            x, weight = setting.tensor(self.batch, self.c_in), setting.tensor(self.c_out, self.c_in)
+            return F.linear(x, weight, setting.tensor(self.c_out) if self.bias else None)
+
+        return setting.ops(call)
 
 
 def random_conv(rng: random.Random) -> Conv:

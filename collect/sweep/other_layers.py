@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ def elementwise(rng: random.Random, setting: Setting) -> Any:
     if rng.random() < 0.45:
         return rng.choice(_UNARY)(x)
     kept = rng.choice(((0, 1, 2, 3), (0, 1, 2, 3), (0, 1), (1,), (0, 2, 3), (x.dim() - 1,), (1, 2, 3)))
-    other = Setting(setting.precision, setting.layout if rng.random() < 0.8 else "nchw")
+    other = replace(setting, layout=setting.layout if rng.random() < 0.8 else "nchw")
     return rng.choice(_BINARY)(x, other.tensor(*(size if dim in kept else 1 for dim, size in enumerate(x.shape))))
 
 
@@ -71,8 +72,10 @@ def batch_norm(rng: random.Random, setting: Setting) -> Any:
     if form == "instance":
         return F.instance_norm(x)
     x = _volume(rng, setting) if form == "volume" else x
+    if setting.train and rng.random() < 0.85:
+        setting = replace(setting, precision="fp32")  # As under autocast.
     mean, variance, scale, shift = (setting.tensor(x.shape[1]) for _ in range(4))
-    return F.batch_norm(x, mean, variance, scale, shift)
+    return F.batch_norm(x, mean.detach(), variance.detach(), scale, shift, setting.train and rng.random() < 0.93)
 
 
 def layer_norm(rng: random.Random, setting: Setting) -> Any:
@@ -199,7 +202,7 @@ def _heads(rng: random.Random, setting: Setting) -> tuple[Tensor, Tensor, Tensor
     )
     keys = queries if rng.random() < 0.75 else draws.width(rng, 16, 1024)
     batch *= rng.choice((1, 4, 16, 64)) if queries < 200 else 1
-    plain = Setting(setting.precision, "nchw")
+    plain = replace(setting, layout="nchw")
     if keys == queries and rng.random() < 0.5:
         query, key, value = plain.tensor(batch, queries, 3, heads, depth).permute(2, 0, 3, 1, 4)
     else:
@@ -219,8 +222,9 @@ def attention(rng: random.Random, setting: Setting) -> Any:
             batch, -1, -1, -1
         )
     elif form == "bias":
-        mask = Setting(setting.precision, "nchw").tensor(rng.choice((1, batch)), heads, queries, keys)
-    return F.scaled_dot_product_attention(query, key, value, mask, is_causal=form == "causal")
+        mask = replace(setting, layout="nchw").tensor(rng.choice((1, batch)), heads, queries, keys)
+    dropout = 0.1 if setting.train and rng.random() < 0.4 else 0.0
+    return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=form == "causal")
 
 
 def batched_matmul(rng: random.Random, setting: Setting) -> Any:
@@ -235,10 +239,37 @@ def recurrent(rng: random.Random, setting: Setting) -> Any:
     layer = kind(
         x.shape[2], draws.width(rng, 32, 1536), rng.choice((1, 1, 2, 2, 3, 4)), device="meta", dtype=x.dtype, **options
     )
-    return layer.eval()(x if layer.batch_first else x.transpose(0, 1).contiguous())
+    return layer.train(setting.train)(x if layer.batch_first else x.transpose(0, 1).contiguous())
+
+
+def noise(rng: random.Random, setting: Setting) -> Any:
+    x, form = _activation(rng, setting, views=0.1), rng.randrange(8)
+    if form == 0:
+        return x + rng.choice((torch.randn_like, torch.rand_like))(x)
+    if form == 1 and x.dim() == 4:
+        return F.dropout2d(x, 0.1)
+    return F.dropout(x, 0.1, inplace=form == 2)
+
+
+def scatter(rng: random.Random, setting: Setting) -> Any:
+    x = _tokens(rng, setting)
+    ids = torch.empty(x.shape[:2], dtype=torch.int64, device="meta")
+    rows, table = x.flatten(0, 1), setting.tensor(draws.log_uniform(rng, 16, 50_000), x.shape[2])
+    calls = (
+        lambda: F.cross_entropy(rows, ids.flatten()),
+        lambda: table.index_add(0, ids.flatten(), rows),
+        lambda: table.index_put((ids.flatten(),), rows),
+        lambda: x.scatter(1, ids[..., None].expand(x.shape), x),
+        lambda: x.scatter_add(1, ids[..., None].expand(x.shape), x),
+    )
+    return rng.choice(calls)()
 
 
 DRAWS: dict[Draw, float] = {
     **{elementwise: 9, batch_norm: 5, layer_norm: 5, group_norm: 5, pool: 9, reduce: 5, softmax: 2.5, copy: 7},
     **{cat: 9, rearrange: 4, upsample: 5, index: 2, attention: 4, batched_matmul: 3, recurrent: 1},
+}
+TRAINING_DRAWS: dict[Draw, float] = {
+    **{elementwise: 5, batch_norm: 14, layer_norm: 6, group_norm: 5, pool: 8, reduce: 1, softmax: 2.5, noise: 3},
+    **{scatter: 2, rearrange: 3, upsample: 4, index: 3, attention: 5, batched_matmul: 2, recurrent: 1},
 }

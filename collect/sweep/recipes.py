@@ -26,7 +26,19 @@ def draw_network(rng: random.Random, *, small: bool) -> Item:
     if not small:
         precision = draws.precision(rng) if rng.random() < 0.97 else rng.choice(("amp-fp16", "amp-bf16"))
     base = Recipe("generated", "", 1 if small else draws.batch(rng), 0, precision, draws.layout(rng, precision))
-    source = draws.weighted(rng, {"generated": 48, "published": 47, "search": 0 if small else 5})
+    return _network(rng, base, small)
+
+
+def draw_step(rng: random.Random, *, small: bool) -> Item:
+    """Draw a network to train. Few people train on fewer than four samples, or in pure 16 bits."""
+    precision = "fp32" if small else draws.training_precision(rng)
+    batch, optimizer = 2 if small else draws.training_batch(rng), draws.weighted(rng, {None: 8, "sgd": 1, "adamw": 1})
+    base = Recipe("generated", "", batch, 0, precision, draws.layout(rng, precision), train=True, optimizer=optimizer)
+    return _network(rng, base, small)
+
+
+def _network(rng: random.Random, base: Recipe, small: bool) -> Item:
+    source = draws.weighted(rng, {"generated": 48, "published": 47, "search": 0 if small or base.train else 5})
     if source == "published":
         return _published(rng, base)
     name = draws.weighted(rng, {name: _GENERATOR_WEIGHTS.get(name, 1.0) for name in GENERATORS})

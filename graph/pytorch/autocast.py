@@ -15,18 +15,25 @@ _RECURRENT = frozenset(("lstm", "gru", "rnn_tanh", "rnn_relu"))  # cuDNN's autoc
 _FLOAT32 = frozenset(
     """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow __pow__ __rpow__ softplus
     layer_norm group_norm rms_norm norm normalize cosine_similarity cdist logsumexp interpolate softmax log_softmax sum
-    prod cumsum cumprod""".split()
+    prod cumsum cumprod cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div
+    binary_cross_entropy_with_logits""".split()
 )
 
 
 class Autocast:
     def __init__(self, dtype: torch.dtype | None) -> None:
-        self.stack = [dtype]  # The innermost region is last; None is a region with autocast off.
+        self.stack = [None, dtype]  # The innermost region is last; None is a region with autocast off.
         self._weights: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     @property
     def dtype(self) -> torch.dtype | None:
         return self.stack[-1]
+
+    def leave(self) -> None:
+        """End the innermost region. The outermost one takes the cast weights with it."""
+        self.stack.pop()
+        if not any(self.stack):
+            self._weights.clear()
 
     def cast(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Return the arguments of the named function as autocast passes them on."""
@@ -39,10 +46,10 @@ class Autocast:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             if not tensor.is_floating_point() or tensor.dtype in (target, torch.float64):
                 return tensor
-            if not isinstance(tensor, torch.nn.Parameter):
+            if not isinstance(tensor, torch.nn.Parameter) or not tensor.requires_grad:
                 return tensor.to(target)
-            if (id(tensor), target) not in self._weights:  # A weight is cast once in each call of the model.
-                self._weights[id(tensor), target] = tensor.to(target).requires_grad_(tensor.requires_grad)
+            if (id(tensor), target) not in self._weights:  # A trained weight is cast once in each region.
+                self._weights[id(tensor), target] = tensor.to(target).requires_grad_()
             return self._weights[id(tensor), target]
 
         return map_tensors(convert, args), map_tensors(convert, kwargs)

@@ -11,7 +11,7 @@ from torch import nn
 from ...errors import TilewaveError, first_line
 from ..fold import fold_batch_norms
 from ..graph import Graph
-from ..options import Setup
+from ..options import Setup, Usage
 from ..tensor import TensorSpec
 from ..zoo.named import weightless
 from .convert import PLAIN_TYPES, meta_tensor, spec_of, tensors_in
@@ -48,7 +48,7 @@ def trace_piece(model: nn.Module, source: Any, setup: Setup, mode: str) -> Piece
     if inner := isinstance(source, Handover):
         with torch.inference_mode(False):
             source = (_value(source.form),)
-    traced = trace_call(model, source, setup.precision, setup.layout, mode=mode, cast=not inner)
+    traced = trace_call(model, source, setup.precision, setup.layout, Usage(mode), cast=not inner)
     graph = fold_batch_norms(traced.graph) if setup.fold_bn else traced.graph
     if inner:  # The whole sequence is called only once.
         first, *later = graph.host

@@ -6,7 +6,7 @@ from ..kinds import base_name, kind_of
 from ..op import Op
 from ..tensor import Ints, TensorSpec, contiguous_strides, elementwise_strides, packed_strides
 
-_FOLLOW_INPUT = frozenset(
+FOLLOW_INPUT = frozenset(
     """avg_pool2d max_pool2d_with_indices max_pool3d_with_indices _adaptive_avg_pool2d adaptive_max_pool2d
     upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d upsample_nearest3d
     upsample_trilinear3d""".split()
@@ -16,6 +16,7 @@ _CONTIGUOUS = frozenset(
     """reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     pixel_shuffle pixel_unshuffle roll masked_fill""".split()
 )
+_LAST_INPUT_LEADS = frozenset(("threshold_backward", "leaky_relu_backward"))
 
 
 def with_cuda_strides(op: Op) -> Op:
@@ -31,7 +32,7 @@ def _strides(op: Op, output: TensorSpec) -> Ints:
 
     if kind == "conv":
         return dense(output.dtype != "float64" and any(tensor.suggests_channels_last for tensor in op.args[:2]))
-    if name in _FOLLOW_INPUT or (name == "constant_pad_nd" and any(width > 0 for width in op.args[1])):
+    if name in FOLLOW_INPUT or (name == "constant_pad_nd" and any(width > 0 for width in op.args[1])):
         return dense(op.args[0].suggests_channels_last)
     if kind == "batch_norm" and shape == op.args[0].shape:
         source = op.args[0]
@@ -40,7 +41,9 @@ def _strides(op: Op, output: TensorSpec) -> Ints:
         return dense(all(tensor.suggests_channels_last for tensor in op.args[0]))
     if kind in _CONTIGUOUS_KINDS or name in _CONTIGUOUS:
         return contiguous_strides(shape)
-    if kind == "elementwise" and name != "glu" and op.inputs and shape:
+    if name in _LAST_INPUT_LEADS:
+        return elementwise_strides(shape, op.inputs[::-1])
+    if kind == "elementwise" and not name.startswith("glu") and op.inputs and shape:
         scalar_operand = name in ("add", "sub", "mul", "div", "rsub") and len(op.inputs) == 1
         return elementwise_strides(shape, op.inputs + (TensorSpec((), (), output.dtype),) * scalar_operand)
     return output.strides

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import checkpoint
 
 from .autocast import Autocast
 
+_TRACED = "traced_dtype"
 _lock = threading.RLock()
 _thread = threading.local()
 
@@ -28,6 +30,7 @@ def _tracing() -> Autocast | None:
 
 def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
     is_capturing = torch.cuda.is_current_stream_capturing
+    autocast_state: Any = checkpoint._get_autocast_kwargs
     region_type: Any = torch.autocast
     create, enter, leave = region_type.__init__, region_type.__enter__, region_type.__exit__
 
@@ -37,6 +40,8 @@ def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
     def create_region(
         region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *a: Any, **k: Any
     ) -> None:
+        if _TRACED in k:
+            region.traced_dtype = k.pop(_TRACED)
         if _tracing() is None or device_type not in ("cuda", "meta"):
             create(region, device_type, dtype, enabled, *a, **k)
         else:
@@ -53,10 +58,15 @@ def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
 
     def leave_region(region: Any, *error: Any) -> Any:
         if autocast := _tracing():
-            autocast.stack.pop()
+            autocast.leave()
         return leave(region, *error)
 
+    def checkpoint_state(*a: Any, **k: Any) -> Any:  # A checkpoint opens these regions when it runs its part again.
+        of_device, of_cpu = autocast_state(*a, **k)
+        return (None, of_cpu | {_TRACED: autocast.dtype}) if (autocast := _tracing()) else (of_device, of_cpu)
+
     return [
+        (checkpoint, "_get_autocast_kwargs", checkpoint_state),
         (torch.cuda, "is_current_stream_capturing", capturing),
         (torch.autocast, "__init__", create_region),
         (torch.autocast, "__enter__", enter_region),

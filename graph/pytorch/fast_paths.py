@@ -26,7 +26,8 @@ def _qualifies(attention: Any, x: Tensor) -> bool:
     packed = attention.in_proj_weight is not None and attention.in_proj_bias is not None
     plain = attention.bias_k is None and not attention.add_zero_attn and not attention.training
     shaped = attention.batch_first and attention.num_heads % 2 == 0 and x.dim() == 3
-    enabled = torch.backends.mha.get_fastpath_enabled()
+    trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *attention.parameters()))
+    enabled = torch.backends.mha.get_fastpath_enabled() and not trained
     return bool(packed and plain and shaped and enabled and x.dtype == attention.in_proj_weight.dtype)
 
 

@@ -14,10 +14,9 @@ from ..attention import is_fused
 from ..op import Op
 from ..tensor import TensorSpec
 from .autocast import Autocast
-from .convert import META, in_schema_order, meta_tensor, spec_of, tensors_in
+from .convert import META, in_schema_order, map_tensors, spec_of, tensors_in
 from .cuda_strides import attention_output
 from .recorder import Recorder, op_name
-from .values import Call
 
 aten = torch.ops.aten
 
@@ -29,9 +28,8 @@ def _is_gpu(device: Any) -> bool:
 
 
 @functools.cache
-def _attention_without_overrides() -> Callable[..., Any]:
-    """`multi_head_attention_forward` hands itself to any active mode. This copy runs its body instead."""
-    original: Any = F.multi_head_attention_forward
+def _without_overrides(original: Any) -> Callable[..., Any]:
+    """A function written in Python hands itself to any active mode. This copy runs its body instead."""
     scope = original.__globals__ | {"has_torch_function": lambda _: False}
     function = types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)
     function.__kwdefaults__ = original.__kwdefaults__
@@ -54,18 +52,6 @@ class Interceptor(TorchFunctionMode):
         handler = _HANDLERS.get(func)
         return handler(self, func, args, kwargs) if handler else func(*args, **kwargs)
 
-    def _fused(self, overload: Any, args: Any, kwargs: Any, outputs: tuple[TensorSpec, ...]) -> list[torch.Tensor]:
-        """Record one operator where the meta device would run many."""
-        recorder = self.recorder
-        inputs: list[torch.Tensor] = []
-        args = tuple(args)
-        described = recorder.describe(in_schema_order(overload, args, kwargs), inputs)
-        results = [meta_tensor(output) for output in outputs]
-        recorder.record(
-            recorder.op(op_name(overload), described, outputs), inputs, Call(overload, args, kwargs, results)
-        )
-        return results
-
     def attention(self, func: Any, args: Any, kwargs: Any) -> Any:
         overload = aten.scaled_dot_product_attention.default
         query, key, value, mask, *_, grouped = in_schema_order(overload, tuple(args), kwargs)
@@ -77,7 +63,7 @@ class Interceptor(TorchFunctionMode):
         described = self.recorder.describe(in_schema_order(overload, tuple(args), kwargs), [])
         if not is_fused(Op(op_name(overload), described, ())):
             return func(*args, **kwargs)
-        return self._fused(overload, args, kwargs, (attention_output(spec_of(query), spec_of(value)),))[0]
+        return self.recorder.fused(overload, args, kwargs, (attention_output(spec_of(query), spec_of(value)),))[0]
 
     def rms_norm(self, func: Any, args: Any, kwargs: Any) -> Any:
         source, shape, weight, _ = in_schema_order(aten.rms_norm.default, tuple(args), kwargs)
@@ -85,7 +71,15 @@ class Interceptor(TorchFunctionMode):
         if not fused or tuple(source.shape[-len(shape) :]) != tuple(shape):
             return func(*args, **kwargs)
         output = TensorSpec.dense(source.shape, spec_of(source).dtype)
-        return self._fused(aten.rms_norm.default, args, kwargs, (output,))[0]
+        return self.recorder.fused(aten.rms_norm.default, args, kwargs, (output,))[0]
+
+    def dropout(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Only a GPU has the kernel that draws the mask and applies it."""
+        given = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | kwargs
+        source, p, training = given["input"], given.get("p", 0.5), given.get("training", given.get("train", True))
+        if training and not given.get("inplace") and 0 < p < 1 and source.is_meta and source.numel():
+            return torch.native_dropout(source, p, True)[0]
+        return func(*args, **kwargs)
 
     def group_norm(self, func: Any, args: Any, kwargs: Any) -> Any:
         return func(args[0].contiguous(), *args[1:], **kwargs) if args else func(**kwargs)
@@ -98,18 +92,18 @@ class Interceptor(TorchFunctionMode):
         dtype = spec_of(source).dtype
         sequence = TensorSpec.dense((steps, batch, states[0].shape[-1] * (1 + bidirectional)), dtype)
         outputs = (sequence, *(TensorSpec.dense(state.shape, dtype) for state in states))
-        output, *finals = self._fused(getattr(aten, func.__name__).input, args, {}, outputs)
+        output, *finals = self.recorder.fused(getattr(aten, func.__name__).input, args, {}, outputs)
         return output.transpose(0, 1) if batch_first else output, *finals
 
     def split_heads(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A step of the attention fast path that has no meta kernel."""
         (batch, tokens, width), heads = args[0].shape, args[2]
         part = TensorSpec.dense((batch, heads, tokens, width // 3 // heads), spec_of(args[0]).dtype)
-        return tuple(self._fused(aten._transform_bias_rescale_qkv.default, args, kwargs, (part,) * 3))
+        return tuple(self.recorder.fused(aten._transform_bias_rescale_qkv.default, args, kwargs, (part,) * 3))
 
     def multi_head_attention(self, func: Any, args: Any, kwargs: Any) -> Any:
         with self:
-            return _attention_without_overrides()(*args, **kwargs)
+            return _without_overrides(func)(*args, **kwargs)
 
     def can_drop_padding(self, func: Any, args: Any, kwargs: Any) -> bool:
         """`TransformerEncoder` reads its mask on the host, to pack the tokens into a nested tensor."""
@@ -141,12 +135,24 @@ class Interceptor(TorchFunctionMode):
         return values.to(META)
 
 
+class StepInterceptor(Interceptor):
+    """Autograd must never reach a tensor of the user's, such as a parameter that a closure holds."""
+
+    def __init__(self, recorder: Recorder, autocast: Autocast, own: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__(recorder, autocast)
+        self._own = own
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return super().__torch_function__(func, types, *map_tensors(self._own, (args, kwargs)))
+
+
 _HANDLERS: dict[Any, Callable[[Interceptor, Any, Any, Any], Any]] = {
     F.scaled_dot_product_attention: Interceptor.attention,
     F.rms_norm: Interceptor.rms_norm,
     torch.rms_norm: Interceptor.rms_norm,
     torch._transform_bias_rescale_qkv: Interceptor.split_heads,
     torch._nested_tensor_from_mask_left_aligned: Interceptor.can_drop_padding,
+    **dict.fromkeys((F.dropout, torch.dropout), Interceptor.dropout),
     F.group_norm: Interceptor.group_norm,
     F.multi_head_attention_forward: Interceptor.multi_head_attention,
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Interceptor.recurrent),

@@ -52,7 +52,10 @@ def _role(overload: Any) -> Role:
     name = overload.overloadpacket.__name__
     if overload.namespace == "prim":
         return "free"
-    if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), _COMPOSITE):  # Seen under inference_mode.
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if has_kernel(_COMPOSITE) and not (
+        name.endswith("_backward") and has_kernel(torch._C.DispatchKey.CPU)
+    ):  # Seen under inference_mode.
         return "composite"
     if name.startswith(("empty", "new_empty")):
         return "allocates"
@@ -81,7 +84,7 @@ class Recorder(TorchDispatchMode):
         self.capturable = True
         self.buffers = Buffers()
         self.live_bytes: list[int] = []
-        self.module_calls = self.function_calls = self._views = 0  # Since the last node.
+        self.module_calls = self.function_calls = self._views = self.autograd_nodes = 0  # Since the last node.
         self._host: list[HostWork] = []
         self._calls = 0
 
@@ -93,7 +96,7 @@ class Recorder(TorchDispatchMode):
         return Graph(tuple(self.nodes), tuple(self.warnings), self.capturable, host=(*self._host, self._host_work()))
 
     def _host_work(self) -> HostWork:
-        return HostWork(self.module_calls, self.function_calls, self._views)
+        return HostWork(self.module_calls, self.function_calls, self._views, self.autograd_nodes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,17 +196,30 @@ class Recorder(TorchDispatchMode):
         tf32 = kind in ("conv", "matmul", "recurrent") and allowed and outputs[0].dtype == "float32"
         return Op(name, args, outputs, tf32)
 
+    def fused(self, overload: Any, args: Any, kwargs: Any, outputs: tuple[TensorSpec, ...]) -> list[torch.Tensor]:
+        """Record one operator where the meta device would run many."""
+        inputs: list[torch.Tensor] = []
+        op = self.op(op_name(overload), self.describe(in_schema_order(overload, tuple(args), kwargs), inputs), outputs)
+        return self.launch_fused(op, inputs, Call(overload, tuple(args), kwargs, []))
+
+    def launch_fused(self, op: Op, inputs: list[torch.Tensor], call: Call) -> list[torch.Tensor]:
+        results = [meta_tensor(output) for output in op.outputs]
+        Recorder.record(self, op, inputs, call._replace(results=results))
+        return results
+
     def record(self, op: Op, inputs: list[torch.Tensor], call: Call) -> None:
         if self.values.noting:
             self.values.calls.append(call)
+        self.append(op, tuple(map(self.buffers.of, inputs)), call.results)
+
+    def append(self, op: Op, reads: tuple[int, ...], results: list[torch.Tensor]) -> None:
         self._calls += 1
         if self._calls > MAX_OPERATORS:
             raise TilewaveError(f"the model ran more than {MAX_OPERATORS:,} operators. Does its forward ever end?")
         if any(0 not in output.shape for output in op.outputs):  # An empty result launches nothing.
-            reads = tuple(map(self.buffers.of, inputs))
-            writes = tuple([self.buffers.of(result, made=True) for result in call.results])
+            writes = tuple([self.buffers.of(result, made=True) for result in results])
             self._host.append(self._host_work())
-            self.module_calls = self.function_calls = self._views = 0
+            self.module_calls = self.function_calls = self._views = self.autograd_nodes = 0
             self.live_bytes.append(self.buffers.live_bytes)
             self.nodes.append(Node(op, self.module, reads, writes))
 

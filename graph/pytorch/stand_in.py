@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
 from ..tensor import TensorSpec
@@ -23,9 +24,11 @@ _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 class StandIns:
     """Like `copy.deepcopy`, but it copies only what can hold a module or a tensor, and no tensor's values."""
 
-    def __init__(self, dtype: str | None, layout: str | None) -> None:
+    def __init__(self, dtype: str | None, layout: str | None, train: bool = False) -> None:
         self.dtype = dtype
         self.layout = layout
+        self.train = train
+        self.parameters: dict[int, torch.Tensor] = {}  # The stand-ins, by their ids.
         self.values = Values()
         self.warnings: dict[str, None] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}  # The original is kept alive, so that its id stays its own.
@@ -51,8 +54,20 @@ class StandIns:
             result = self.create(_converted(spec_of(original), dtype, self.layout if cast else None), original)
             if is_parameter:
                 result = nn.Parameter(result, original.requires_grad)
+            elif self.train and original.requires_grad:
+                result.requires_grad_()
+        if is_parameter:
+            self.parameters[id(result)] = result
         self._copies[id(original)] = original, result
         return result
+
+    def own(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Replace a tensor that a gradient must not reach, since it is the user's."""
+        foreign = id(tensor) not in self.parameters if isinstance(tensor, nn.Parameter) else not tensor.is_meta
+        if not (foreign and tensor.requires_grad):
+            return tensor
+        with _disable_current_modes():  # It was there before the call, so it is no work of the call's.
+            return self.tensor(tensor)
 
     def of(self, value: Any, *, cast: bool | None = None) -> Any:
         kind = type(value)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...errors import TilewaveError, check_choice, first_line
 from ..graph import Graph
-from ..options import LAYOUTS, PRECISIONS
+from ..options import LAYOUTS, PRECISIONS, Setup, Usage, check_options
 from ..pytorch.convert import meta_tensor
 from ..pytorch.trace import trace
 from ..pytorch.weightless import Weightless
@@ -17,7 +17,7 @@ from ..tensor import TensorSpec
 from . import named
 from .generated import GENERATORS
 
-RECIPE_VERSION = 1  # What each builder makes of a recipe must never change within a version.
+RECIPE_VERSION = 2  # It adds training steps. What a builder makes of a recipe must never change.
 BUILDERS = ("torchvision", "timm", "transformers", "generated")
 
 
@@ -30,9 +30,18 @@ class Recipe(NamedTuple):
     layout: str
     arguments: tuple[tuple[str, Any], ...] = ()
     seed: int = 0
+    train: bool = False
+    optimizer: str | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return Usage("graph", self.train, self.optimizer)
 
     def to_json(self) -> str:
         record = {"version": RECIPE_VERSION, **self._asdict(), "arguments": dict(self.arguments)}
+        if not self.train:  # The text keys datasets, so inference is written as in version 1.
+            record["version"] = 1
+            del record["train"], record["optimizer"]
         return json.dumps(record, separators=(",", ":"))
 
     @classmethod
@@ -53,6 +62,7 @@ class Recipe(NamedTuple):
         check_choice("builder", recipe.builder, BUILDERS)
         check_choice("precision", recipe.precision, PRECISIONS)
         check_choice("layout", recipe.layout, LAYOUTS)
+        check_options(Setup(), recipe.usage)
         return recipe
 
     def build(self) -> tuple[nn.Module, Tensor]:
@@ -63,7 +73,7 @@ class Recipe(NamedTuple):
         return model, meta_tensor(TensorSpec.dense((self.batch, *shape), "int64" if tokens else "float32"))
 
     def trace(self) -> Graph:
-        return trace(*self.build(), precision=self.precision, layout=self.layout)
+        return trace(*self.build(), precision=self.precision, layout=self.layout, **self.usage._asdict())
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,0 +1,66 @@
+"""Turns the records that only a training step has back into calls: gradients, and an optimiser's step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.gradients import forward_of
+from ..graph.op import Op
+from ..graph.optimizers import optimizer_of
+from ..graph.pytorch.convert import DTYPES, tensors_in
+from .operands import Operands
+
+_RATE = 1e-9  # Thousands of steps must leave the weights as they were drawn.
+
+
+def new_optimizer(name: str, weights: Sequence[Tensor]) -> torch.optim.Optimizer:
+    """PyTorch refuses to capture its default AdamW, whose step count a replay would not advance. No time rests on it."""
+    options: dict[str, Any] = {"lr": _RATE, "foreach": True}
+    optimizer = (
+        torch.optim.SGD(weights, momentum=0.9, **options) if name == "sgd" else torch.optim.AdamW(weights, **options)
+    )
+    for check in dir(optimizer):
+        if check.endswith("graph_capture_health_check"):
+            setattr(optimizer, check, lambda: None)
+    return optimizer
+
+
+class StepOperands(Operands):
+    def bind(self, op: Op) -> Callable[[], Any]:
+        if op.kind == "optimizer":
+            return self._optimizer(op)
+        if not op.is_gradient:
+            return super().bind(op)
+        grad, wanted, forward = *op.args[:2], forward_of(op)
+        call = self.call_of(forward)
+        grad = self.floats(grad, "read")
+        if forward.kind == "conv":  # Its forward call would build a plan that nothing needs.
+            source, weight, _, *options = call.args
+            mask = [part in wanted for part in range(3)]
+            return functools.partial(
+                torch.ops.aten.convolution_backward.default, grad, source, weight, None, *options, mask
+            )
+        operands = tensors_in([call.args, tuple(call.keywords.values())])
+        if isinstance(call.func, nn.Module):
+            operands += call.func.parameters()
+        leaves = [operands[index].requires_grad_() for index in wanted]
+        with torch.enable_grad():
+            result = tensors_in(call())[0]
+            if forward.kind == "recurrent" and forward.args[8]:  # The record has the steps first, as cuDNN does.
+                result = result.transpose(0, 1)
+
+        def differentiate() -> Any:
+            with torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(result, leaves, grad, retain_graph=True)
+
+        return differentiate
+
+    def _optimizer(self, op: Op) -> Callable[[], Any]:
+        flat, sizes = op.args
+        weights = [torch.randn(size, dtype=DTYPES[flat.dtype], device=self.device) for size in sizes]
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        return new_optimizer(optimizer_of(op), weights).step

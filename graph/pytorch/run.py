@@ -1,0 +1,140 @@
+"""One traced call of a model's stand-in."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...errors import TilewaveError, first_line
+from ..graph import Graph
+from ..memory import Memory, by_last_use
+from ..options import Precision, Usage
+from . import fast_paths
+from .autocast import Autocast
+from .convert import DTYPES, map_tensors, spec_of, tensors_in
+from .environment import as_on_gpu
+from .inputs import Arguments
+from .interceptor import Interceptor
+from .recorder import Recorder
+from .stand_in import StandIns
+from .step import returned_tensors
+
+
+class Traced(NamedTuple):
+    graph: Graph
+    arguments: Arguments  # What the inputs were taken to mean.
+    result: Any
+    inputs: tuple[int, ...]  # The buffers behind the tensors of the arguments.
+
+
+def _set_training(modules: Collection[nn.Module], training: bool) -> bool:
+    """Do what `train` does, at a tenth of its cost. Return False, with nothing done, if a module has its own way."""
+    hooks = "train", "eval", "__setattr__"
+    if any(getattr(kind, name) is not getattr(nn.Module, name) for kind in set(map(type, modules)) for name in hooks):
+        return False
+    if any("train" in vars(module) or "eval" in vars(module) for module in modules):
+        return False
+    for module in modules:
+        vars(module)["training"] = training
+    return True
+
+
+class Run:
+    recorder_type = Recorder
+
+    def __init__(self, precision: Precision, layout: str | None, usage: Usage) -> None:
+        self.precision, self.usage = precision, usage
+        self.stand_ins = StandIns(precision.dtype, layout, usage.train)
+        self._start()
+
+    def _start(self) -> None:
+        self.recorder = self.recorder_type(self.precision, self.stand_ins.tensor, self.stand_ins.values)
+        self.autocast = Autocast(DTYPES[self.precision.autocast] if self.precision.autocast else None)
+
+    def run(self, original: nn.Module, arguments: Arguments, cast: bool) -> Traced:
+        args, kwargs = self.stand_ins.of(arguments, cast=True) if cast else arguments
+        input_bytes = self.stand_ins.values.source_bytes()
+        inputs: list[torch.Tensor] = []
+        map_tensors(inputs.append, (args, kwargs))
+        if empty := [tensor for tensor in tensors_in(args[:1]) if tensor.numel() == 0]:
+            raise TilewaveError(f"the input {spec_of(empty[0])} is empty")
+        try:
+            model = self.stand_ins.of(original)
+            modules = dict(model.named_modules())
+            if not _set_training(modules.values(), self.usage.train):
+                model.train() if self.usage.train else model.eval()
+                modules = dict(model.named_modules())
+            for name, module in modules.items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    fast_paths.install(module, lambda: self.autocast.dtype is not None)
+                    module.__dict__["_call_impl"] = self._named(name, module._call_impl)
+            result = self._call(model, args, kwargs)
+            if self._has_constant_work(inputs):  # The model may cache it, so only a second call shows the steady state.
+                del result
+                self._start()
+                result = self._call(model, args, kwargs)
+            self._go_on(result)
+        except TilewaveError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(str(spec_of(tensor)) for tensor in inputs) or "these inputs"
+            where = f" in {self.recorder.module}" if self.recorder.module else ""
+            raise TilewaveError(f"the model cannot run on {shapes}{where}: {first_line(error)}") from error
+        for module in modules.values():  # Without these cycles the stand-in is freed at once, which is cheaper.
+            module.__dict__.pop("_call_impl", None)
+        self.recorder.warnings |= self.stand_ins.warnings
+        graph = self._graph(returned_tensors(result))
+        graph = dataclasses.replace(graph, memory=self._memory(graph, input_bytes))
+        return Traced(graph, arguments, result, self._buffers(inputs))
+
+    def _go_on(self, result: Any) -> None:
+        """Do what follows the model's call."""
+
+    def _graph(self, outputs: list[torch.Tensor]) -> Graph:
+        return dataclasses.replace(self.recorder.graph(), outputs=self._buffers(outputs))
+
+    def _buffers(self, tensors: list[torch.Tensor]) -> tuple[int, ...]:
+        return tuple(self.recorder.buffers.of(tensor) for tensor in tensors if tensor.is_meta)
+
+    def _memory(self, graph: Graph, input_bytes: int) -> Memory:
+        values, buffers = self.stand_ins.values, self.recorder.buffers
+        resident = values.source_bytes() - input_bytes, input_bytes
+        if values.noting:
+            return Memory(*resident, by_last_use(graph).live_bytes)
+        result_bytes = buffers.bytes_of(graph.outputs)
+        return Memory(*resident, tuple(self.recorder.live_bytes), result_bytes, buffers.live_bytes - result_bytes)
+
+    def _call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._recording():
+            return model(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        gradients = torch.set_grad_enabled(self.usage.train)
+        with gradients, as_on_gpu(self.autocast, self.usage.mode == "graph"), self._interceptor(), self.recorder:
+            yield
+
+    def _interceptor(self) -> Interceptor:
+        return Interceptor(self.recorder, self.autocast)
+
+    def _named(self, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def call_under_name(*args: Any, **kwargs: Any) -> Any:
+            outer, self.recorder.module = self.recorder.module, name
+            self.recorder.module_calls += 1
+            result = call(*args, **kwargs)
+            self.recorder.module = outer  # Not restored on an error, so that the message can name the module.
+            return result
+
+        return call_under_name
+
+    def _has_constant_work(self, inputs: list[torch.Tensor]) -> bool:
+        """Whether some operator does not depend on the inputs."""
+        varying = set(map(self.recorder.buffers.of, inputs))
+        for node in self.recorder.nodes:
+            if varying.isdisjoint(node.reads):
+                return True
+            varying.update(node.writes)
+        return False

@@ -1,0 +1,36 @@
+"""What a training step is, for the tracer and the collector alike: its loss, and the tensors that it trains."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+
+from ...errors import TilewaveError
+
+
+def returned_tensors(value: Any, depth: int = 8) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in returned_tensors(item, depth - 1)] if depth else []
+
+
+def loss_of(result: Any) -> torch.Tensor:
+    """The mean of the first output that has a gradient. If that is a number, the model has computed losses itself."""
+    outputs = [tensor for tensor in returned_tensors(result) if tensor.requires_grad]
+    if not outputs:
+        raise TilewaveError(
+            "there is nothing to train: no output of the model depends on a parameter with requires_grad=True"
+        )
+    if outputs[0].dim():
+        return outputs[0].mean()
+    return functools.reduce(torch.add, [output for output in outputs if not output.dim()])
+
+
+def run_backward(loss: torch.Tensor) -> None:
+    """`Tensor.backward` would switch the active function mode off, which a checkpoint needs to run its part again."""
+    engine: Any = torch.autograd.graph._engine_run_backward
+    engine((loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True)

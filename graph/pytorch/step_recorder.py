@@ -1,0 +1,165 @@
+"""Records a training step. PyTorch's own autograd drives the backward pass, so it runs what it would on a GPU."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..gradients import gradient_op
+from ..graph import Node
+from ..kinds import DIFFERENTIATED
+from ..op import Op
+from ..tensor import TensorSpec
+from .convert import META, meta_tensor, spec_of, tensors_in
+from .gradient_strides import gradient_spec
+from .recorder import Recorder
+from .values import Call
+
+aten = torch.ops.aten
+
+# The forward operator of each backward one that is not simply named after it.
+_FORWARD_NAMES = {
+    "native_batch_norm_backward": "batch_norm",
+    "_softmax_backward_data": "_softmax",
+    "_log_softmax_backward_data": "_log_softmax",
+    "embedding_dense_backward": "embedding",
+}
+_AFFINE = {"native_layer_norm": (0, 2, 3)}  # Where the input, weight and bias are among the arguments.
+# Autograd writes these in place, unless it sees a dispatch mode.
+_IN_PLACE = {
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.scatter_add.default: aten.scatter_add_.default,
+    aten.scatter.src: aten.scatter_.src,
+}
+_RESERVED_STATES = {"lstm": 6, "gru": 6}  # The hidden vectors that cuDNN keeps of each step, layer and direction.
+
+
+class StepRecorder(Recorder):
+    """Autograd numbers its nodes as it makes them, which ties each backward call to its forward one."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._modules: dict[int, str] = {}
+        self._forward: dict[int, Node] = {}
+        self._running: Any = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            self._modules.setdefault(_newest_node(), self.module)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        self._enter(node)
+        with torch._C.DisableTorchFunction():
+            forward = self._forward.get(node._sequence_nr())
+            if forward and _differentiates(func, args, forward.op):
+                return self._gradients(func, args, forward)
+            if func in (aten.slice_backward.default, aten.select_backward.default):
+                return self._placed(func, *args)
+            return super().__torch_dispatch__(_IN_PLACE.get(func, func), types, args, kwargs)
+
+    def _enter(self, node: Any) -> None:
+        if node is not self._running:
+            self._running = node
+            self.module = self._modules.get(node._sequence_nr(), self.module)
+            self.autograd_nodes += 1
+
+    def record(self, op: Op, inputs: list[Tensor], call: Call) -> None:
+        count = len(self.nodes)
+        if torch._C._current_autograd_node() is not None and not torch.is_grad_enabled():  # Not a checkpoint's rerun.
+            self.append(op._replace(backward=True), tuple(map(self.buffers.of, inputs)), call.results)
+        else:
+            super().record(op, inputs, call)
+            if op.kind in DIFFERENTIATED and len(self.nodes) > count:
+                self._forward.setdefault(_newest_node(), self.nodes[-1])
+
+    def launch_fused(self, op: Op, inputs: list[Tensor], call: Call) -> list[Tensor]:
+        launch = functools.partial(super().launch_fused, op, inputs, call)
+        return list(_Fused.apply(self, op, launch, *inputs))  # type: ignore[no-untyped-call]
+
+    def gradients_of(self, forward: Op, grad: Tensor, wanted: Sequence[int], reads: Sequence[int]) -> list[Tensor]:
+        """Record one backward call. `reads` has the buffers of the forward inputs."""
+        spec = spec_of(grad)
+        op = gradient_op(forward, spec, wanted, [gradient_spec(forward, index, spec) for index in wanted])
+        with torch._C.DisableTorchFunction():
+            results = [meta_tensor(output) for output in op.outputs]
+        self.append(op, (self.buffers.of(grad), *reads), results)
+        return results
+
+    def _gradients(self, func: Any, args: tuple[Any, ...], forward: Node) -> Any:
+        op, grad, saved = forward.op, args[0], tensors_in(args[1:])
+        reads = [
+            next((self.buffers.of(t) for t in saved if index < 2 and t.shape == spec.shape), buffer)
+            for index, (spec, buffer) in enumerate(zip(op.inputs, forward.reads, strict=True))
+        ]
+        if len(func._schema.returns) == 1:
+            return self.gradients_of(op, grad, (0,), reads)[0]
+        mask = args[-1]
+        if op.kind == "conv":
+            return self._of_convolution(op, grad, mask, reads)
+        given = [slot for slot, at in enumerate(_AFFINE.get(op.base_name, range(3))) if op.args[at] is not None]
+        wanted = [index for index, slot in enumerate(given) if mask[slot]]
+        found = zip(wanted, self.gradients_of(op, grad, wanted, reads), strict=True)
+        return tuple(map({given[index]: result for index, result in found}.get, range(3)))
+
+    def _of_convolution(self, op: Op, grad: Tensor, mask: list[bool], reads: list[int]) -> tuple[Tensor | None, ...]:
+        """One call copies the gradient into the layer's memory order, runs cuDNN twice and sums for the bias."""
+        op = op._replace(args=(*op.args[:2], None, *op.args[3:]))
+        nhwc = any(tensor.suggests_channels_last for tensor in op.args[:2])
+        order = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
+        with self:
+            packed = (
+                grad.contiguous(memory_format=order if nhwc else torch.contiguous_format) if any(mask[:2]) else grad
+            )
+        parts = [self.gradients_of(op, packed, (part,), reads[:2])[0] if mask[part] else None for part in (0, 1)]
+        with self:
+            return *parts, grad.sum([0, *range(2, grad.dim())]) if mask[2] else None
+
+    def _placed(self, func: Any, grad: Tensor, shape: list[int], *where: Any) -> Tensor:
+        """The gradient of a slice is two kernels: zeros, and a copy into them."""
+        view = aten.slice.Tensor if func is aten.slice_backward.default else aten.select.int
+        with self:
+            result = torch.zeros(shape, dtype=grad.dtype, device=META)
+            view(result, *where).copy_(grad)
+        return result
+
+
+def _newest_node() -> int:
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def _differentiates(func: Any, args: tuple[Any, ...], forward: Op) -> bool:
+    name = func.overloadpacket.__name__
+    if not name.endswith(("_backward", "_backward_data")):
+        return False
+    named = _FORWARD_NAMES.get(name, name.removesuffix("_backward")) == forward.base_name
+    return named and args[0] is not None and tuple(args[0].shape) == forward.outputs[0].shape
+
+
+class _Fused(torch.autograd.Function):
+    """Gives a gradient to an operator that never reaches the dispatcher, and keeps what its kernel would keep."""
+
+    @staticmethod
+    def forward(ctx: Any, recorder: StepRecorder, op: Op, launch: Callable[[], list[Tensor]], *inputs: Tensor) -> Any:
+        recorder._modules.setdefault(_newest_node(), recorder.module)
+        results = launch()
+        kept = [] if op.kind == "layer_norm" else results[:1]
+        if op.kind == "recurrent" and any(ctx.needs_input_grad):
+            states = _RESERVED_STATES.get(op.base_name, 2) * op.args[4]
+            kept.append(meta_tensor(TensorSpec.dense((states, *op.outputs[0].shape), op.outputs[0].dtype)))
+        ctx.save_for_backward(*inputs, *kept)
+        ctx.recorder, ctx.op = recorder, op
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
+        recorder, needs = ctx.recorder, ctx.needs_input_grad[3:]
+        saved = ctx.saved_tensors  # A checkpoint runs its part again here.
+        recorder._enter(torch._C._current_autograd_node())
+        wanted = [index for index, needed in enumerate(needs) if needed]
+        with torch._C.DisableTorchFunction():
+            reads = list(map(recorder.buffers.of, saved[: len(needs)]))
+            found = dict(zip(wanted, recorder.gradients_of(ctx.op, grad, wanted, reads), strict=True))
+        return None, None, None, *map(found.get, range(len(needs)))

@@ -1,0 +1,57 @@
+"""One traced training step: the call, its loss, the backward pass and the optimiser."""
+
+import dataclasses
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from ..graph import Graph, Phases
+from ..memory import Memory, allocated
+from ..optimizers import OPTIMIZERS, step_op
+from .convert import spec_of
+from .interceptor import Interceptor, StepInterceptor
+from .run import Run
+from .step import loss_of, run_backward
+from .step_recorder import StepRecorder
+
+LOSS, OPTIMIZER = "(loss)", "(optimizer)"  # In the place of a module's name.
+
+
+class StepRun(Run):
+    recorder_type = StepRecorder
+
+    def _interceptor(self) -> Interceptor:
+        return StepInterceptor(self.recorder, self.autocast, self.stand_ins.own)
+
+    def _go_on(self, result: Any) -> None:
+        recorder = self.recorder
+        self.autocast.leave()  # A training loop runs only the model under autocast.
+        recorder.module = LOSS
+        with self._recording():
+            loss = loss_of(result)
+            backward = len(recorder.nodes)
+            run_backward(loss)
+        self._phases = Phases(backward, len(recorder.nodes))
+        self._trained = [weight for weight in self.stand_ins.parameters.values() if weight.grad is not None]
+        if self.usage.optimizer:
+            self._optimize(self.usage.optimizer)
+
+    def _optimize(self, optimizer: str) -> None:
+        by_dtype: dict[str, list[torch.Tensor]] = defaultdict(list)
+        for weight in self._trained:
+            by_dtype[spec_of(weight).dtype].append(weight)
+        self.recorder.module = OPTIMIZER
+        for dtype, weights in by_dtype.items():
+            op = step_op(optimizer, (weight.numel() for weight in weights), dtype)
+            self.recorder.append(op, self._buffers(weights[:1]), weights[:1])
+
+    def _graph(self, outputs: list[torch.Tensor]) -> Graph:
+        gradients = [weight.grad for weight in self._trained if weight.grad is not None]
+        return dataclasses.replace(super()._graph(outputs + gradients), phases=self._phases)
+
+    def _memory(self, graph: Graph, input_bytes: int) -> Memory:
+        memory = super()._memory(graph, input_bytes)
+        states = OPTIMIZERS[self.usage.optimizer].states if self.usage.optimizer else 0
+        state_bytes = states * sum(allocated(weight.nbytes) for weight in self._trained)
+        return memory._replace(weight_bytes=memory.weight_bytes + state_bytes)
