@@ -26,6 +26,7 @@ _GRAPH_US = 120  # A slow operator needs fewer calls to make the graph's own lau
 _OP_BUDGET_US = 4_000
 _NETWORK_BUDGET_US = 40_000
 _EAGER_RUNS = 2
+_MAY_COMPILE = ("convolution", "_scaled_dot_product_cudnn")
 _KINDS_WITH_KERNELS = ("conv", "matmul", "attention")  # A library chooses among many kernels for these.
 
 
@@ -49,7 +50,7 @@ class _Until(TorchDispatchMode):
         self.deadline = deadline
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.startswith("convolution") and time.monotonic() > self.deadline:
+        if func.__name__.startswith(_MAY_COMPILE) and time.monotonic() > self.deadline:
             raise OutOfTimeError
         return func(*args, **kwargs or {})
 

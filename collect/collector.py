@@ -20,7 +20,7 @@ from .sweep.jobs import Sweep
 from .sweep.training import TrainingSweep
 from .worker import Settings
 
-_PREPARE_S = {"cuda": 4.0, "cpu": 0.5}
+_PREPARE_S = {"cuda": 5.0, "cpu": 0.5}
 _PLAN_JOB_ITEMS = 32
 _MODEL_LIBRARIES = {"torchvision": "torchvision", "timm": "timm", "transformers": "transformers.modeling_utils"}
 

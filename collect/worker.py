@@ -23,6 +23,7 @@ from .cost import touched_bytes
 from .items import Item
 from .timers import CaptureError, timer_for
 
+_MAX_BARREN_ROUNDS = 2  # Then a network gets all the time that it needs, while the other workers wait.
 _LARGE_BYTES = 2**28  # Before such an item the memory is always checked.
 
 
@@ -83,6 +84,7 @@ class _Worker:
         self.ready: deque[Prepared] = deque()
         self.timed: list[Prepared] = []
         self._bench: Bench | None = None
+        self._barren_rounds = 0
 
     @property
     def bench(self) -> Bench:
@@ -103,8 +105,9 @@ class _Worker:
                 time.monotonic() > deadline or ((large or len(outcomes) % 4 == 0) and bench.timer.is_full())
             ):
                 break
+            patient = not outcomes and self._barren_rounds >= _MAX_BARREN_ROUNDS
             try:
-                self.ready.append(bench.prepare(item.subject, deadline if outcomes else math.inf))
+                self.ready.append(bench.prepare(item.subject, math.inf if patient else deadline))
                 outcomes.append(None)
             except OutOfTimeError:
                 break
@@ -116,6 +119,7 @@ class _Worker:
                 if out_of_memory:
                     break
         self.position.value = -1
+        self._barren_rounds = 0 if outcomes else self._barren_rounds + 1
         bench.operands.refresh()
         bench.timer.wait()
         return Reply(outcomes)

@@ -271,5 +271,5 @@ DRAWS: dict[Draw, float] = {
 }
 TRAINING_DRAWS: dict[Draw, float] = {
     **{elementwise: 5, batch_norm: 14, layer_norm: 6, group_norm: 5, pool: 8, reduce: 1, softmax: 2.5, noise: 3},
-    **{scatter: 2, rearrange: 3, upsample: 4, index: 3, attention: 5, batched_matmul: 2, recurrent: 1},
+    **{scatter: 2, rearrange: 3, upsample: 4, index: 3, attention: 2, batched_matmul: 2, recurrent: 1},
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...graph.op import Op
+from ...graph.optimizers import OPTIMIZERS, step_op
 from ..items import Item
 from . import draws
 from .jobs import Sweep
@@ -32,11 +33,22 @@ class TrainingSweep(Sweep):
         precision = "fp32" if self.small else draws.training_precision(rng)
         return Setting(precision.removeprefix("amp-"), draws.layout(rng, precision), train=True)
 
+    def _layers(self, rng: random.Random) -> list[Op]:
+        return super()._layers(rng) + self._affordable([_optimizer_step(rng) for _ in range(3)], 4000)
+
     def _draw(self, rng: random.Random) -> Item:
         return draw_step(rng, small=self.small)
 
     def _share(self, op: Op) -> float:
         return _KEPT.get(op.kind, _KEPT_OTHERWISE)
+
+
+def _optimizer_step(rng: random.Random) -> Op:
+    """Parameters come in a few sizes: matrices and filters, and vectors."""
+    width = draws.width(rng, 16, 2048)
+    sizes = [width * rng.choice((1, 1, 4, width, width, 4 * width, 9 * width)) for _ in range(rng.randint(2, 8))]
+    dtype = draws.weighted(rng, {"float32": 5, "bfloat16": 1})
+    return step_op(rng.choice(list(OPTIMIZERS)), sizes * draws.log_uniform(rng, 1, 120), dtype)
 
 
 def _needs_training(op: Op) -> bool:

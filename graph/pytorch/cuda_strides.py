@@ -14,7 +14,7 @@ FOLLOW_INPUT = frozenset(
 _CONTIGUOUS_KINDS = frozenset(("pool", "upsample", "group_norm", "layer_norm", "softmax", "matmul"))
 _CONTIGUOUS = frozenset(
     """reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    pixel_shuffle pixel_unshuffle roll masked_fill""".split()
+    pixel_shuffle pixel_unshuffle roll masked_fill native_dropout_backward""".split()
 )
 _LAST_INPUT_LEADS = frozenset(("threshold_backward", "leaky_relu_backward"))
 

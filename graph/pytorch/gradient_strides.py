@@ -18,10 +18,12 @@ def gradient_spec(forward: Op, index: int, grad: TensorSpec) -> TensorSpec:
         return _like_heads(source)
     if kind == "recurrent" and index == 0 and forward.args[8]:  # cuDNN puts the steps first.
         return TensorSpec(source.shape, packed_strides(source.shape, (2, 0, 1)), source.dtype)
-    if kind == "batch_norm" and index == 0 and not uses_cudnn(forward.args):
-        return _of_native_batch_norm(source, grad)
+    if kind == "batch_norm" and index == 0 and not (forward.args[5] and uses_cudnn(forward.args)):
+        return dense(forward.args[5] and source.is_channels_last and not source.is_contiguous)
     if kind == "upsample":
-        return dense(forward.base_name in FOLLOW_INPUT and grad.suggests_channels_last)
+        return dense(
+            forward.base_name in FOLLOW_INPUT and "bicubic" not in forward.name and grad.suggests_channels_last
+        )
     return dense((kind == "batch_norm" or forward.base_name in FOLLOW_INPUT) and source.suggests_channels_last)
 
 
@@ -30,9 +32,3 @@ def _like_heads(source: TensorSpec) -> TensorSpec:
     by_stride = sorted((3, 2, 1, 0), key=lambda dim: source.strides[dim] or source.span)
     order = by_stride if source.item_bytes == 2 else [3, 1, 2, 0]
     return TensorSpec(source.shape, packed_strides(source.shape, order), source.dtype)
-
-
-def _of_native_batch_norm(source: TensorSpec, grad: TensorSpec) -> TensorSpec:
-    if source.is_channels_last and grad.is_channels_last and not source.is_contiguous:
-        return source._replace(offset_bytes=0)
-    return TensorSpec.dense(source.shape, source.dtype)
