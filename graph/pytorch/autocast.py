@@ -18,6 +18,8 @@ _FLOAT32 = frozenset(
     prod cumsum cumprod cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div
     binary_cross_entropy_with_logits""".split()
 )
+_WIDEST = frozenset("bilinear cross dot vdot grid_sample index_put scatter_add tensordot".split())
+_CAST = _LOWER | _RECURRENT | _FLOAT32 | _WIDEST
 
 
 class Autocast:
@@ -37,10 +39,12 @@ class Autocast:
 
     def cast(self, name: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Return the arguments of the named function as autocast passes them on."""
-        if self.dtype is None or not (name in _LOWER or name in _RECURRENT or name in _FLOAT32):
+        if self.dtype is None or name not in _CAST:
             return args, kwargs
         target = self.dtype if name in _LOWER else torch.float16 if name in _RECURRENT else torch.float32
         if not any(tensor.is_meta for tensor in tensors_in(args)):
+            return args, kwargs
+        if name in _WIDEST and all(tensor.dtype != torch.float32 for tensor in tensors_in(args)):
             return args, kwargs
 
         def convert(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,7 +53,8 @@ class Autocast:
             if not isinstance(tensor, torch.nn.Parameter) or not tensor.requires_grad:
                 return tensor.to(target)
             if (id(tensor), target) not in self._weights:  # A trained weight is cast once in each region.
-                self._weights[id(tensor), target] = tensor.to(target).requires_grad_()
+                with torch.enable_grad():  # The first use may be under `no_grad`, and a later one not.
+                    self._weights[id(tensor), target] = tensor.to(target)
             return self._weights[id(tensor), target]
 
         return map_tensors(convert, args), map_tensors(convert, kwargs)

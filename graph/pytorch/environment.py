@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.amp import autocast_mode
 from torch.utils import checkpoint
 
 from .autocast import Autocast
+from .stand_in import StandIns
 
 _TRACED = "traced_dtype"
 _lock = threading.RLock()
@@ -28,9 +31,16 @@ def _tracing() -> Autocast | None:
     return autocast
 
 
+def _announce(dtype: torch.dtype | None) -> None:
+    """Set this thread's flags of CUDA's autocast. They do nothing to meta tensors, but layers read them."""
+    torch.set_autocast_enabled("cuda", dtype is not None)
+    torch.set_autocast_dtype("cuda", dtype or torch.float16)
+
+
 def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
     is_capturing = torch.cuda.is_current_stream_capturing
     autocast_state: Any = checkpoint._get_autocast_kwargs
+    cast: Any = autocast_mode._cast
     region_type: Any = torch.autocast
     create, enter, leave = region_type.__init__, region_type.__enter__, region_type.__exit__
 
@@ -54,12 +64,20 @@ def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
             autocast.stack.append(
                 getattr(region, "traced_dtype", made_outside if region.device == "cuda" else autocast.dtype)
             )
-        return enter(region)
+        entered = enter(region)
+        if autocast:
+            _announce(autocast.dtype)
+        return entered
 
     def leave_region(region: Any, *error: Any) -> Any:
+        left = leave(region, *error)
         if autocast := _tracing():
             autocast.leave()
-        return leave(region, *error)
+            _announce(autocast.dtype)
+        return left
+
+    def cast_inputs(value: Any, device_type: str, dtype: torch.dtype) -> Any:  # For `torch.amp.custom_fwd`.
+        return cast(value, "meta" if _tracing() and device_type == "cuda" else device_type, dtype)
 
     def checkpoint_state(*a: Any, **k: Any) -> Any:  # A checkpoint opens these regions when it runs its part again.
         of_device, of_cpu = autocast_state(*a, **k)
@@ -67,6 +85,7 @@ def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
 
     return [
         (checkpoint, "_get_autocast_kwargs", checkpoint_state),
+        (autocast_mode, "_cast", cast_inputs),
         (torch.cuda, "is_current_stream_capturing", capturing),
         (torch.autocast, "__init__", create_region),
         (torch.autocast, "__enter__", enter_region),
@@ -75,20 +94,57 @@ def _replacements(in_graph: bool) -> list[tuple[Any, str, Any]]:
 
 
 @contextlib.contextmanager
+def _replaced(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    originals = [vars(owner)[name] for owner, name, _ in replacements]
+    try:
+        for owner, name, replacement in replacements:
+            setattr(owner, name, replacement)
+        yield
+    finally:
+        for (owner, name, _), original in zip(replacements, originals, strict=True):
+            setattr(owner, name, original)
+
+
+@contextlib.contextmanager
 def as_on_gpu(autocast: Autocast, in_graph: bool) -> Iterator[None]:
     """Traces take turns: they are Python throughout, so threads would gain nothing."""
-    with _lock:
-        outer, replacements = _tracing(), _replacements(in_graph)
-        originals = [getattr(owner, name) for owner, name, _ in replacements]
+    with _lock, _replaced(_replacements(in_graph)):
+        outer, enabled, dtype = _tracing(), torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda")
         _thread.autocast = autocast
         try:
-            for owner, name, replacement in replacements:
-                setattr(owner, name, replacement)
+            _announce(autocast.dtype)
             yield
         finally:
-            for (owner, name, _), original in zip(replacements, originals, strict=True):
-                setattr(owner, name, original)
+            _announce(dtype)
+            torch.set_autocast_enabled("cuda", enabled)
             _thread.autocast = outer
+
+
+@contextlib.contextmanager
+def redirected(stand_ins: StandIns) -> Iterator[None]:
+    """Hand stand-ins to the calls that no mode sees, since a closure may hold the user's modules and parameters."""
+    with _lock:
+        call, apply = vars(nn.Module)["_call_impl"], vars(torch.autograd.Function)["apply"]
+
+        def call_module(module: nn.Module, /, *a: Any, **k: Any) -> Any:
+            stand_in = stand_ins.own_module(module) if _tracing() else module
+            return call(module, *a, **k) if stand_in is module else stand_in(*a, **k)
+
+        def apply_function(function: Any, /, *a: Any, **k: Any) -> Any:
+            bound = apply.__get__(None, function)
+            if not _tracing():
+                return bound(*a, **k)
+            with torch._C.DisableTorchFunction():
+                a = tuple(stand_ins.own(item) if isinstance(item, torch.Tensor) else item for item in a)
+            result = bound(*a, **k)
+            with torch._C.DisableTorchFunction():
+                stand_ins.note_results(result)
+            return result
+
+        with _replaced(
+            [(nn.Module, "_call_impl", call_module), (torch.autograd.Function, "apply", classmethod(apply_function))]
+        ):
+            yield
 
 
 @contextlib.contextmanager

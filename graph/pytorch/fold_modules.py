@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import TilewaveError
 from ..fold import foldable_pairs
+from .run import Traced
 from .stand_in import StandIns
-from .trace import Traced
 
 _Conv, _Norm = nn.modules.conv._ConvNd, nn.modules.batchnorm._BatchNorm
 

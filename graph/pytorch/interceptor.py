@@ -17,6 +17,7 @@ from .autocast import Autocast
 from .convert import META, in_schema_order, map_tensors, spec_of, tensors_in
 from .cuda_strides import attention_output
 from .recorder import Recorder, op_name
+from .stand_in import StandIns
 
 aten = torch.ops.aten
 
@@ -30,7 +31,7 @@ def _is_gpu(device: Any) -> bool:
 @functools.cache
 def _without_overrides(original: Any) -> Callable[..., Any]:
     """A function written in Python hands itself to any active mode. This copy runs its body instead."""
-    scope = original.__globals__ | {"has_torch_function": lambda _: False}
+    scope = original.__globals__ | dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
     function = types.FunctionType(original.__code__, scope, argdefs=original.__defaults__)
     function.__kwdefaults__ = original.__kwdefaults__
     return function
@@ -85,8 +86,11 @@ class Interceptor(TorchFunctionMode):
         return func(args[0].contiguous(), *args[1:], **kwargs) if args else func(**kwargs)
 
     def recurrent(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if kwargs or not isinstance(args[3], bool) or not args[0].is_meta:  # A packed sequence is unrolled.
+        if kwargs or not args[0].is_meta:
             return func(*args, **kwargs)
+        if not isinstance(args[3], bool):
+            self.recorder.warnings["a packed sequence is costed step by step: cuDNN runs it faster"] = None
+            return func(*args)
         source, states, bidirectional, batch_first = args[0], tensors_in(args[1]), args[7], args[8]
         steps, batch = (source.shape[1], source.shape[0]) if batch_first else source.shape[:2]
         dtype = spec_of(source).dtype
@@ -101,7 +105,8 @@ class Interceptor(TorchFunctionMode):
         part = TensorSpec.dense((batch, heads, tokens, width // 3 // heads), spec_of(args[0]).dtype)
         return tuple(self.recorder.fused(aten._transform_bias_rescale_qkv.default, args, kwargs, (part,) * 3))
 
-    def multi_head_attention(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def step_into(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Keep this mode on for the calls that the function makes."""
         with self:
             return _without_overrides(func)(*args, **kwargs)
 
@@ -110,6 +115,10 @@ class Interceptor(TorchFunctionMode):
         self.recorder.capturable = False
         self.recorder.warnings["TransformerEncoder may skip padded tokens: assumed that it runs them all"] = None
         return False
+
+    def is_valid(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """`torch.distributions` checks its arguments. Values that are not known must pass."""
+        return self.recorder.read(args[0].all(), assume=1) if args[0].is_meta else func(*args)
 
     def set_item(self, func: Any, args: Any, kwargs: Any) -> Any:
         target, index, value = args
@@ -138,12 +147,17 @@ class Interceptor(TorchFunctionMode):
 class StepInterceptor(Interceptor):
     """Autograd must never reach a tensor of the user's, such as a parameter that a closure holds."""
 
-    def __init__(self, recorder: Recorder, autocast: Autocast, own: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    def __init__(self, recorder: Recorder, autocast: Autocast, stand_ins: StandIns) -> None:
         super().__init__(recorder, autocast)
-        self._own = own
+        self._stand_ins = stand_ins
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return super().__torch_function__(func, types, *map_tensors(self._own, (args, kwargs)))
+        args, kwargs = map_tensors(self._stand_ins.own, (args, kwargs))
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in (F.embedding, F.embedding_bag) and kwargs.get("sparse") and result.requires_grad:
+            raise RuntimeError("sparse gradients are not supported: build the embedding with sparse=False")
+        self._stand_ins.note_results(result)
+        return result
 
 
 _HANDLERS: dict[Any, Callable[[Interceptor, Any, Any, Any], Any]] = {
@@ -154,7 +168,9 @@ _HANDLERS: dict[Any, Callable[[Interceptor, Any, Any, Any], Any]] = {
     torch._nested_tensor_from_mask_left_aligned: Interceptor.can_drop_padding,
     **dict.fromkeys((F.dropout, torch.dropout), Interceptor.dropout),
     F.group_norm: Interceptor.group_norm,
-    F.multi_head_attention_forward: Interceptor.multi_head_attention,
+    F.multi_head_attention_forward: Interceptor.step_into,
+    **dict.fromkeys((torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward), Interceptor.step_into),
+    torch._is_all_true: Interceptor.is_valid,
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Interceptor.recurrent),
     torch.Tensor.__setitem__: Interceptor.set_item,
     torch.Tensor.to: Interceptor.to,

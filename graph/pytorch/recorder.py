@@ -105,6 +105,10 @@ class Recorder(TorchDispatchMode):
         if func is aten._safe_softmax.default:
             with self:
                 return _safe_softmax(*args[:2])
+        if func is aten._pack_padded_sequence.default:  # It reads the lengths on the host, and joins slices.
+            lengths = self.read(args[1], assume=args[0].shape[args[2]]) if args[1].is_meta else args[1]
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, args[0], lengths, args[2])
         role = _role(func)
         if role == "free":
             self._views += 1
@@ -119,6 +123,8 @@ class Recorder(TorchDispatchMode):
         if role == "skipped":
             return None
         operands = tensors_in(args)
+        if not operands and func is aten.equal.default:  # TorchScript's optimiser compares its constants.
+            return args[0] == args[1]
         device = kwargs.get("device")
         if device != META and all(t.is_cpu and not isinstance(t, torch.nn.Parameter) for t in operands):
             return func(*args, **kwargs)
@@ -131,7 +137,8 @@ class Recorder(TorchDispatchMode):
         if not all(tensor.is_meta for tensor in operands):
             if func is aten._to_copy.default and args[0].is_cpu:
                 self.capturable = False
-                return self.stand_in(args[0].to(kwargs.get("dtype", args[0].dtype)))
+                source = args[0].detach() if args[0].grad_fn else args[0]
+                return self.stand_in(source.to(kwargs.get("dtype", source.dtype)))
             args = map_tensors(self._on_device, args)
         if func is aten.index.Tensor and any(t.dtype == torch.bool for t in tensors_in(args[1])):
             args = args[0], [index for mask in args[1] for index in self._positions(mask)]
@@ -174,7 +181,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.native_batch_norm.default:  # The public operator, which chooses between cuDNN and this one.
             name, described = "batch_norm.default", (*described, True)
         _check_operands(Op(name, described, ()))
-        result = func(*args, **kwargs)
+        result = _META_KERNELS.get(func, func)(*args, **kwargs)
         outputs = tuple(spec_of(tensor)._replace(offset_bytes=0) for tensor in tensors_in(result))
         op = with_cuda_strides(self.op(name, described, outputs))
         return op, map_tensors(lambda _: TensorSpec, result)
@@ -255,6 +262,17 @@ def _safe_softmax(scores: torch.Tensor, dim: int) -> torch.Tensor:
     """One operator of unfused attention, as the kernels that it launches."""
     weights = scores.softmax(dim)
     return torch.where(scores.isneginf().all(dim, keepdim=True), weights.new_zeros(()), weights)
+
+
+def _ctc_loss(scores: torch.Tensor, targets: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    steps, batch, _classes = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, steps, 2 * min(targets.shape[-1], steps) + 1)
+
+
+# PyTorch has none for these.
+_META_KERNELS: dict[Any, Any] = {aten._ctc_loss.Tensor: _ctc_loss} | dict.fromkeys(
+    (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor), lambda _, scores, *__: torch.empty_like(scores)
+)
 
 
 def _fill(form: Any, outputs: Any) -> Any:

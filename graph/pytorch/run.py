@@ -43,7 +43,7 @@ def _set_training(modules: Collection[nn.Module], training: bool) -> bool:
 
 
 class Run:
-    recorder_type = Recorder
+    recorder_type: type[Recorder] = Recorder
 
     def __init__(self, precision: Precision, layout: str | None, usage: Usage) -> None:
         self.precision, self.usage = precision, usage
@@ -55,6 +55,13 @@ class Run:
         self.autocast = Autocast(DTYPES[self.precision.autocast] if self.precision.autocast else None)
 
     def run(self, original: nn.Module, arguments: Arguments, cast: bool) -> Traced:
+        try:
+            return self._run(original, arguments, cast)
+        finally:  # A checkpoint's node holds the stand-in, and Python cannot collect a cycle through autograd's nodes.
+            self.stand_ins.values.calls.clear()
+            self._start()
+
+    def _run(self, original: nn.Module, arguments: Arguments, cast: bool) -> Traced:
         args, kwargs = self.stand_ins.of(arguments, cast=True) if cast else arguments
         input_bytes = self.stand_ins.values.source_bytes()
         inputs: list[torch.Tensor] = []
@@ -101,7 +108,7 @@ class Run:
 
     def _memory(self, graph: Graph, input_bytes: int) -> Memory:
         values, buffers = self.stand_ins.values, self.recorder.buffers
-        resident = values.source_bytes() - input_bytes, input_bytes
+        resident = self.stand_ins.resident_bytes() - input_bytes, input_bytes
         if values.noting:
             return Memory(*resident, by_last_use(graph).live_bytes)
         result_bytes = buffers.bytes_of(graph.outputs)

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import types
+import weakref
 from collections import OrderedDict, UserDict
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
+from ..memory import allocated
 from ..tensor import TensorSpec
-from .convert import DTYPES, META, meta_tensor, spec_of
+from .convert import DTYPES, META, meta_tensor, spec_of, tensors_in
 from .values import Values
 
 _ATOMS = frozenset((type(None), bool, int, float, str, types.FunctionType))
@@ -31,6 +33,9 @@ class StandIns:
         self.parameters: dict[int, torch.Tensor] = {}  # The stand-ins, by their ids.
         self.values = Values()
         self.warnings: dict[str, None] = {}
+        self._modules: set[int] = set()  # The ids of the stand-ins.
+        self._results: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._lazy: list[torch.Tensor] = []
         self._copies: dict[int, tuple[Any, Any]] = {}  # The original is kept alive, so that its id stays its own.
 
     def create(self, spec: TensorSpec, original: torch.Tensor) -> torch.Tensor:
@@ -50,12 +55,13 @@ class StandIns:
         if nn.parameter.is_lazy(original):
             lazy_type: Any = type(original)
             result = lazy_type(requires_grad=original.requires_grad, device=META, dtype=dtype)
+            self._lazy.append(result)
         else:
             result = self.create(_converted(spec_of(original), dtype, self.layout if cast else None), original)
             if is_parameter:
                 result = nn.Parameter(result, original.requires_grad)
             elif self.train and original.requires_grad:
-                result.requires_grad_()
+                require_grad(result, leaf=original.is_leaf or not cast)
         if is_parameter:
             self.parameters[id(result)] = result
         self._copies[id(original)] = original, result
@@ -64,10 +70,27 @@ class StandIns:
     def own(self, tensor: torch.Tensor) -> torch.Tensor:
         """Replace a tensor that a gradient must not reach, since it is the user's."""
         foreign = id(tensor) not in self.parameters if isinstance(tensor, nn.Parameter) else not tensor.is_meta
-        if not (foreign and tensor.requires_grad):
+        if not (foreign and tensor.requires_grad) or id(tensor) in self._results:
             return tensor
         with _disable_current_modes():  # It was there before the call, so it is no work of the call's.
             return self.tensor(tensor)
+
+    def own_module(self, module: nn.Module) -> nn.Module:
+        if id(module) in self._modules:
+            return module
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            stand_in: nn.Module = self.of(module)
+        return stand_in
+
+    def note_results(self, results: Any) -> None:
+        """Tell `own` what the traced call has made. A gradient may pass through a result on the host."""
+        for result in tensors_in(results):
+            if result.is_cpu and result.grad_fn:
+                self._results[id(result)] = result
+
+    def resident_bytes(self) -> int:
+        built = [tensor for tensor in self._lazy if not nn.parameter.is_lazy(tensor)]
+        return self.values.source_bytes() + sum(allocated(tensor.nbytes) for tensor in built)
 
     def of(self, value: Any, *, cast: bool | None = None) -> Any:
         kind = type(value)
@@ -127,6 +150,7 @@ class StandIns:
         if isinstance(module, torch.jit.ScriptModule):
             return self._remember(module, self._scripted(module))
         result = self._remember(module, object.__new__(type(module)))
+        self._modules.add(id(result))
         state = result.__dict__
         for registry in ("_parameters", "_buffers"):  # First, since a plain attribute may name the same tensor.
             state[registry] = self.of(module.__dict__[registry], cast=True)
@@ -145,10 +169,20 @@ class StandIns:
         self.warnings["TorchScript is traced as plain operators: fusion and autocast inside it are not modelled"] = None
         result = copy.deepcopy(module)
         for source, target in zip(module.modules(), result.modules(), strict=True):
+            self._modules.add(id(target))
             for registry in ("_parameters", "_buffers"):
                 for name, tensor in getattr(source, registry).items():
                     getattr(target, registry)[name] = self.of(tensor, cast=True)
         return result
+
+
+def require_grad(tensor: torch.Tensor, leaf: bool) -> None:
+    """A model may overwrite an input that is no leaf."""
+    if leaf:
+        tensor.requires_grad_()
+    else:
+        with torch.enable_grad():
+            tensor.detach_().copy_(tensor.clone().requires_grad_())
 
 
 @functools.lru_cache(maxsize=50_000)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +16,9 @@ def returned_tensors(value: Any, depth: int = 8) -> list[torch.Tensor]:
         return [value]
     if dataclasses.is_dataclass(type(value)) and not isinstance(value, dict):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if isinstance(value, types.SimpleNamespace):
+        value = vars(value)
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     return [tensor for item in items for tensor in returned_tensors(item, depth - 1)] if depth else []
 
 
@@ -24,6 +28,8 @@ def loss_of(result: Any) -> torch.Tensor:
     if not outputs:
         raise TilewaveError(
             "there is nothing to train: no output of the model depends on a parameter with requires_grad=True"
+            if returned_tensors(result)
+            else f"there is no loss to train on: found no tensor in the {type(result).__name__} that the model returns"
         )
     if outputs[0].dim():
         return outputs[0].mean()

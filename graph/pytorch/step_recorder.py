@@ -1,11 +1,13 @@
 """Records a training step. PyTorch's own autograd drives the backward pass, so it runs what it would on a GPU."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..gradients import gradient_op
 from ..graph import Node
@@ -69,15 +71,21 @@ class StepRecorder(Recorder):
     def record(self, op: Op, inputs: list[Tensor], call: Call) -> None:
         count = len(self.nodes)
         if torch._C._current_autograd_node() is not None and not torch.is_grad_enabled():  # Not a checkpoint's rerun.
-            self.append(op._replace(backward=True), tuple(map(self.buffers.of, inputs)), call.results)
+            self._append_backward(op._replace(backward=True), tuple(map(self.buffers.of, inputs)), call.results)
         else:
             super().record(op, inputs, call)
             if op.kind in DIFFERENTIATED and len(self.nodes) > count:
                 self._forward.setdefault(_newest_node(), self.nodes[-1])
 
+    def _append_backward(self, op: Op, reads: tuple[int, ...], results: list[Tensor]) -> None:
+        if self.values.noting:  # Through aliases, since autograd copies a gradient that something else holds.
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                self.values.calls.append(Call(None, (), {}, [result.detach() for result in results]))
+        self.append(op, reads, results)
+
     def launch_fused(self, op: Op, inputs: list[Tensor], call: Call) -> list[Tensor]:
         launch = functools.partial(super().launch_fused, op, inputs, call)
-        return list(_Fused.apply(self, op, launch, *inputs))  # type: ignore[no-untyped-call]
+        return list(_Fused.apply(self, op, launch, *inputs))
 
     def gradients_of(self, forward: Op, grad: Tensor, wanted: Sequence[int], reads: Sequence[int]) -> list[Tensor]:
         """Record one backward call. `reads` has the buffers of the forward inputs."""
@@ -85,7 +93,7 @@ class StepRecorder(Recorder):
         op = gradient_op(forward, spec, wanted, [gradient_spec(forward, index, spec) for index in wanted])
         with torch._C.DisableTorchFunction():
             results = [meta_tensor(output) for output in op.outputs]
-        self.append(op, (self.buffers.of(grad), *reads), results)
+        self._append_backward(op, (self.buffers.of(grad), *reads), results)
         return results
 
     def _gradients(self, func: Any, args: tuple[Any, ...], forward: Node) -> Any:
@@ -150,14 +158,16 @@ class _Fused(torch.autograd.Function):
             states = _RESERVED_STATES.get(op.base_name, 2) * op.args[4]
             kept.append(meta_tensor(TensorSpec.dense((states, *op.outputs[0].shape), op.outputs[0].dtype)))
         ctx.save_for_backward(*inputs, *kept)
-        ctx.recorder, ctx.op = recorder, op
+        ctx.recorder, ctx.op = weakref.ref(recorder), op  # Python cannot collect a cycle through autograd's nodes.
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Any:
-        recorder, needs = ctx.recorder, ctx.needs_input_grad[3:]
+        recorder, needs = ctx.recorder(), ctx.needs_input_grad[3:]
         saved = ctx.saved_tensors  # A checkpoint runs its part again here.
         recorder._enter(torch._C._current_autograd_node())
+        if torch.is_grad_enabled():
+            recorder.warnings[f"the second derivative of {ctx.op.base_name} is left out"] = None
         wanted = [index for index, needed in enumerate(needs) if needed]
         with torch._C.DisableTorchFunction():
             reads = list(map(recorder.buffers.of, saved[: len(needs)]))

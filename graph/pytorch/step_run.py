@@ -1,17 +1,22 @@
 """One traced training step: the call, its loss, the backward pass and the optimiser."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..graph import Graph, Phases
 from ..memory import Memory, allocated
 from ..optimizers import OPTIMIZERS, step_op
-from .convert import spec_of
+from .convert import spec_of, tensors_in
+from .environment import redirected
 from .interceptor import Interceptor, StepInterceptor
 from .run import Run
+from .stand_in import require_grad
 from .step import loss_of, run_backward
 from .step_recorder import StepRecorder
 
@@ -22,7 +27,18 @@ class StepRun(Run):
     recorder_type = StepRecorder
 
     def _interceptor(self) -> Interceptor:
-        return StepInterceptor(self.recorder, self.autocast, self.stand_ins.own)
+        return StepInterceptor(self.recorder, self.autocast, self.stand_ins)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        with redirected(self.stand_ins), super()._recording():
+            yield
+
+    def _call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in tensors_in([args, list(kwargs.values())]):
+            if not tensor.is_leaf:  # An earlier call that overwrote it would be a part of its history.
+                require_grad(tensor, leaf=False)
+        return super()._call(model, args, kwargs)
 
     def _go_on(self, result: Any) -> None:
         recorder = self.recorder

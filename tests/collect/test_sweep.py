@@ -14,7 +14,7 @@ from tilewave.collect.sweep import layers
 from tilewave.collect.sweep.feed import sweep_jobs
 from tilewave.collect.sweep.jobs import Sweep
 from tilewave.collect.sweep.other_layers import DRAWS
-from tilewave.graph.kinds import KINDS, UNKNOWN
+from tilewave.graph.kinds import GRADIENT, KINDS, UNKNOWN
 from tilewave.graph.op import Op, op_from_json, op_to_json
 from tilewave.graph.pytorch.convert import spec_of, tensors_in
 from tilewave.graph.tensor import TensorSpec
@@ -71,7 +71,8 @@ def test_random_layers_run_and_cover_the_other_kinds():
             if op.kind != UNKNOWN and touched_bytes(op) < 4e6 and rough_us(op) < 150:
                 check_runs(op)
                 kinds.add(op.kind)
-    assert kinds == set(KINDS) - {"conv"}
+    assert kinds >= {kind for kind in KINDS if not kind.endswith(GRADIENT)} - {"conv", "optimizer", "random", "scatter"}
+    assert not any(kind.endswith(GRADIENT) for kind in kinds)
 
 
 @pytest.mark.parametrize("draw", [layers.random_conv, layers.random_linear])

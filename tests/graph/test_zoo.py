@@ -47,7 +47,7 @@ recipes = st.builds(
     *(st.sampled_from(BUILDERS), st.text(max_size=8), st.integers(1, 256), st.integers(1, 4096)),
     *(st.sampled_from(list(PRECISIONS)), st.sampled_from(LAYOUTS)),
     st.dictionaries(st.text(max_size=8), st.integers() | st.text(max_size=8)).map(lambda found: tuple(found.items())),
-    st.integers(0, 10**9),
+    *(st.integers(0, 10**9), st.just(False), st.none()),
 )
 
 
@@ -71,7 +71,7 @@ def test_recipe_json_form_is_pinned():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "needs a newer tilewave"),
+        ({"version": 3}, "needs a newer tilewave"),
         ({"builder": "tim"}, "Did you mean 'timm'"),
         ({"precision": "fp8"}, "unknown precision"),
         ({"batch": 0}, "above zero"),
