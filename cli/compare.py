@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from ..errors import TilewaveError
-from ..graph.options import Setup, check_settings
+from ..graph.options import Setup, Usage, check_options
 from . import options
 
 if TYPE_CHECKING:
@@ -32,15 +32,10 @@ class Case(NamedTuple):
         return self.batch * 1e3 / self.prediction.ms if self.batch and self.prediction.ms else None
 
     def record(self) -> dict[str, Any]:
-        p = self.prediction
-        times = {
-            "ms": p.ms,
-            "low_ms": p.low_ms,
-            "high_ms": p.high_ms,
-            "per_second": self.per_second,
-            "peak_mib": p.peak_mib,
-        }
-        return self.settings | {"batch": self.batch, **times, "warnings": list(p.warnings)}
+        from ..predictor.result import figures
+
+        own = {"batch": self.batch, "per_second": self.per_second, "warnings": list(self.prediction.warnings)}
+        return self.settings | figures(self.prediction) | own
 
     def cells(self) -> list[str]:
         p, ms = self.prediction, options.format_ms
@@ -63,21 +58,26 @@ def predict_cases(
     batches: Sequence[int],
     shape: tuple[int, ...] | None,
     setup: Setup,
+    usage: Usage,
     strict: bool,
     eager: bool = False,
 ) -> Iterator[Case]:
     """Yield a case for each batch size. Several of them take the place of the shape's first size."""
+    from ..graph.graph import Graph
     from ..graph.zoo.source import load_network, with_batch
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the JSON.
         network, own = load_network(source, batches[0] if len(batches) == 1 else None, shape)
         every = [with_batch(own, batch, source) for batch in batches] if len(batches) > 1 else [own]
-        found = [predictor.predict(network, inputs, strict=strict, **setup._asdict()) for inputs in every]
+        given = setup._asdict() | options.step_settings(usage)
+        found = [predictor.predict(network, inputs, strict=strict, **given) for inputs in every]
         plain = None
-        with contextlib.suppress(TilewaveError):  # Outside a graph a model may take a way that cannot be traced.
-            plain = predictor.predict(network, every[0], mode="eager", **setup._asdict()) if eager else None
+        if eager:
+            predictor.predict(Graph(()), mode="eager")  # A damaged calibration must not pass unnoticed.
+            with contextlib.suppress(TilewaveError):  # Outside a graph a model may take a way that cannot be traced.
+                plain = predictor.predict(network, every[0], mode="eager", **given)
     for inputs, prediction in zip(every, found, strict=True):
-        yield Case(options.settings(source, inputs, setup), prediction, plain)
+        yield Case(options.settings(source, inputs, setup) | given, prediction, plain)
 
 
 def compare(
@@ -90,16 +90,19 @@ def compare(
     fold_bn: options.FoldBn = False,
     strict: options.Strict = False,
     as_json: options.Json = False,
+    train: options.Train = False,
+    optimizer: options.Optimizer = None,
 ) -> None:
     """Rank networks by predicted GPU time, fastest first."""
-    check_settings(precision, layout)  # Before seconds are spent on imports.
+    setup, usage = Setup(precision, layout, fold_bn), Usage(train=train, optimizer=optimizer)
+    check_options(setup, usage)  # Before seconds are spent on imports.
     batches, sizes = options.parse_batches(batch), options.parse_shape(shape)
     from ..predictor.predictor import Predictor
 
-    predictor, setup, by_model = Predictor(gpu), Setup(precision, layout, fold_bn), []
+    predictor, by_model = Predictor(gpu), []
     for model in dict.fromkeys(models):
         try:
-            by_model.append(list(predict_cases(predictor, model, batches, sizes, setup, strict)))
+            by_model.append(list(predict_cases(predictor, model, batches, sizes, setup, usage, strict)))
         except TilewaveError as error:
             raise TilewaveError(str(error) if model in str(error) else f"{model}: {error}") from error
     rankings = [sorted(cases, key=lambda case: case.prediction.ms) for cases in zip(*by_model, strict=True)]
@@ -107,7 +110,7 @@ def compare(
         records = [case.record() | {"rank": rank} for cases in rankings for rank, case in enumerate(cases, 1)]
         print(json.dumps({"gpu": predictor.gpu, "results": records}))
         return
-    print(", ".join(filter(None, (options.title(setup._asdict()), f"on {predictor.gpu}"))))
+    print(", ".join(filter(None, (options.title(setup._asdict() | usage._asdict()), f"on {predictor.gpu}"))))
     for cases in rankings:
         fastest_ms = cases[0].prediction.ms
         ratios = [f"{case.prediction.ms / fastest_ms:.2f}x" if fastest_ms else "-" for case in cases]

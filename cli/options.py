@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import TilewaveError
-from ..graph.options import LAYOUTS, PRECISIONS, Setup
+from ..graph.optimizers import OPTIMIZERS
+from ..graph.options import LAYOUTS, PRECISIONS, Setup, Usage
 
 Model = Annotated[str, typer.Argument(help="A torchvision or timm name, or file.py:factory.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="The batch size. Default: 1, or as the factory gives it.")]
@@ -22,6 +23,11 @@ Input = Annotated[
 Precision = Annotated[str | None, typer.Option(help=f"{', '.join(PRECISIONS)}. Default: as the model stands.")]
 Layout = Annotated[str | None, typer.Option(help=f"{' or '.join(LAYOUTS)}. Default: as the model stands.")]
 FoldBn = Annotated[bool, typer.Option("--fold-bn", help="Fold each batch norm into the convolution before it.")]
+Train = Annotated[bool, typer.Option("--train", help="A training step: forward and backward.")]
+Optimizer = Annotated[str | None, typer.Option(help=f"Add the step of {' or '.join(OPTIMIZERS)} to --train.")]
+Host = Annotated[
+    str | None, typer.Option(help="typical, or a file from `calibrate --host`. Default: this machine's, if calibrated.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail rather than guess at an operator.")]
 GPU_HELP = "A bundled GPU, or the folder of a trained model."
 Gpu = Annotated[str, typer.Option(help=GPU_HELP)]
@@ -57,10 +63,16 @@ def settings(model: str, inputs: Any, setup: Setup) -> dict[str, Any]:
     return {"model": model, "input": shape and list(map(int, shape)), **setup._asdict()}
 
 
+def step_settings(usage: Usage) -> dict[str, Any]:
+    return {"train": usage.train, "optimizer": usage.optimizer}
+
+
 def title(found: Mapping[str, Any]) -> str:
     """Word what `settings` returns, or a part of it."""
     shape, folded = "x".join(map(str, found.get("input") or ())), found.get("fold_bn") and "batch norms folded"
-    return ", ".join(filter(None, (found.get("model"), shape, found.get("precision"), found.get("layout"), folded)))
+    step = found.get("train") and " with ".join(filter(None, ("training step", found.get("optimizer"))))
+    parts = found.get("model"), shape, found.get("precision"), found.get("layout"), folded, step
+    return ", ".join(filter(None, parts))
 
 
 def format_ms(value: float) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..graph.options import Setup, check_settings
+from ..graph.options import Setup, Usage, check_options
 from . import options
 from .compare import COLUMNS, Case, predict_cases
 from .options import format_ms
@@ -30,19 +30,19 @@ def predict(
     top: Annotated[int, typer.Option(min=0, help="How many of the costliest layers to print.")] = 10,
     strict: options.Strict = False,
     as_json: options.Json = False,
+    train: options.Train = False,
+    optimizer: options.Optimizer = None,
+    host: options.Host = None,
 ) -> None:
-    """Predict a network's GPU time, without a GPU."""
-    check_settings(precision, layout)  # Before seconds are spent on imports.
+    """Predict a network's time and memory, without a GPU."""
+    setup, usage = Setup(precision, layout, fold_bn), Usage(train=train, optimizer=optimizer)
+    check_options(setup, usage)  # Before seconds are spent on imports.
     batches, sizes = options.parse_batches(batch), options.parse_shape(shape)
     from ..predictor.predictor import Predictor
     from ..predictor.result import as_record
 
-    predictor = Predictor(gpu)
-    cases = list(
-        predict_cases(
-            predictor, model, batches, sizes, Setup(precision, layout, fold_bn), strict, eager=len(batches) < 2
-        )
-    )
+    predictor = Predictor(gpu, host=host)
+    cases = list(predict_cases(predictor, model, batches, sizes, setup, usage, strict, eager=len(batches) < 2))
     if len(cases) > 1:
         _print_batches(cases, predictor.gpu, as_json)
         return
@@ -52,7 +52,14 @@ def predict(
         return
     print(f"{options.title(settings)} on {predictor.gpu}")
     print(_estimate(prediction))
-    _print_eager_and_memory(prediction, eager)
+    if train:
+        parts = {
+            "forward": prediction.forward_ms,
+            "backward": prediction.backward_ms,
+            "optimizer": prediction.optimizer_ms,
+        }
+        print(", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in parts.items() if ms))
+    _print_eager_and_memory(prediction, eager, "a calibrated host" if predictor._calibration else "a typical host")
     if top and prediction.layers:
         _print_layers(prediction, top)
     options.print_warnings(prediction.warnings)
@@ -68,17 +75,21 @@ def measure(
     fold_bn: options.FoldBn = False,
     device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
     as_json: options.Json = False,
+    train: options.Train = False,
+    optimizer: options.Optimizer = None,
+    host: options.Host = None,
 ) -> None:
     """Time a network on this machine's GPU, beside its prediction."""
-    check_settings(precision, layout)  # Before seconds are spent on imports.
-    sizes, setup = options.parse_shape(shape), Setup(precision, layout, fold_bn)
+    setup, usage = Setup(precision, layout, fold_bn), Usage(train=train, optimizer=optimizer)
+    check_options(setup, usage)  # Before seconds are spent on imports.
+    sizes, step = options.parse_shape(shape), options.step_settings(usage)
     from ..graph.zoo.source import load_network
     from ..workflows import measure as workflow
 
     with contextlib.redirect_stdout(sys.stderr):
         network, inputs = load_network(model, batch, sizes)
-        result = workflow.measure(network, inputs, **setup._asdict(), device=device, gpu=gpu)
-    settings, prediction = options.settings(model, inputs, setup), result.prediction
+        result = workflow.measure(network, inputs, **setup._asdict(), **step, device=device, gpu=gpu, host=host)
+    settings, prediction = options.settings(model, inputs, setup) | step, result.prediction
     error = prediction.ms / result.measured_ms - 1 if prediction else None
     if as_json:
         record = {name: value for name, value in result._asdict().items() if name != "prediction"}
@@ -88,7 +99,8 @@ def measure(
     print(f"measured   {format_ms(result.measured_ms)} ms  (spread {result.spread:.1%})")
     if prediction:
         print(f"predicted  {_estimate(prediction)}\nerror      {error:+.1%}")
-    print(f"eager      {format_ms(result.eager_ms)} ms")
+    expected = f"  (predicted {format_ms(result.predicted_eager_ms)})" if result.predicted_eager_ms else ""
+    print(f"eager      {format_ms(result.eager_ms)} ms{expected}")
     if result.peak_mib:
         expected = f"  (predicted {prediction.peak_mib:.0f})" if prediction else ""
         print(f"memory     {result.peak_mib:.0f} MiB{expected}")
@@ -113,9 +125,9 @@ def _eager_record(eager: "Prediction | None") -> dict[str, float | None]:
     return {f"eager_{name}": getattr(eager, name, None) for name in ("ms", "low_ms", "high_ms")}
 
 
-def _print_eager_and_memory(graph: "Prediction", eager: "Prediction | None") -> None:
+def _print_eager_and_memory(graph: "Prediction", eager: "Prediction | None", host: str) -> None:
     if eager and eager.ms:
-        print(f"{_estimate(eager)} as a plain call, on a typical host")
+        print(f"{_estimate(eager)} as a plain call, on {host}")
         if eager.ms > _HOST_BOUND * graph.ms:
             print(f"That call is bound by the host: a CUDA graph would save {1 - graph.ms / eager.ms:.0%} of it.")
     print(f"{graph.peak_mib:,.0f} MiB at the peak")

@@ -91,7 +91,15 @@ def evaluate(
         ]
         print()
         options.print_table(("search space", "cases", "range", "Kendall's tau"), rows, "<>>>")
-    if intervals := report["intervals"]:
+    _print_intervals(report["intervals"])
+    if steps := report["training"]:
+        _print_errors("family, in training", steps["families"] if families else {})
+        _print_errors("training steps", steps["networks"])
+        _print_intervals(steps["intervals"])
+
+
+def _print_intervals(intervals: dict[str, float] | None) -> None:
+    if intervals:
         covered, half_width = intervals["covered"], intervals["half_width"]
         print(f"\nIntervals hold {covered:.1%} of networks, at a median half-width of {half_width:.1%}.")
 

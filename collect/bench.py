@@ -3,6 +3,7 @@
 import math
 import statistics
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ _GRAPH_US = 120  # A slow operator needs fewer calls to make the graph's own lau
 _OP_BUDGET_US = 4_000
 _NETWORK_BUDGET_US = 40_000
 _EAGER_RUNS = 2
+_PLAIN_ROUNDS = 5  # A host's speed drifts, so a careful timing visits each network several times.
+_PLAIN_CALLS = 3
 _MAY_COMPILE = ("convolution", "_scaled_dot_product_cudnn")
 _KINDS_WITH_KERNELS = ("conv", "matmul", "attention")  # A library chooses among many kernels for these.
 
@@ -113,6 +116,16 @@ class Bench:
             return row | {"us": float(f"{median_us / row['calls']:.4g}")}
         eager_us = min(self.timer.wall_us(prepared.call) for _ in range(_EAGER_RUNS))
         return row | {"graph_us": median_us, "eager_us": eager_us}
+
+
+def plain_calls_us(networks: Sequence[Prepared], timer: Timer) -> Iterator[float]:
+    """Yield each network's median, as in a loop that calls it again and again."""
+    samples: list[list[float]] = [[] for _ in networks]
+    for _ in range(_PLAIN_ROUNDS):
+        for own, network in zip(samples, networks, strict=True):
+            network.call()  # Brings its code and objects back into the host's caches.
+            own += [timer.wall_us(network.call) for _ in range(_PLAIN_CALLS)]
+    return map(statistics.median, samples)
 
 
 def allow_tf32(conv: bool, matmul: bool) -> None:

@@ -17,7 +17,7 @@ _RATE = 1e-9  # Thousands of steps must leave the weights as they were drawn.
 
 
 def new_optimizer(name: str, weights: Sequence[Tensor]) -> torch.optim.Optimizer:
-    """PyTorch refuses to capture its default AdamW, whose step count a replay would not advance. No time rests on it."""
+    """PyTorch refuses to capture its default AdamW, since a replay would not count the step. That costs no time."""
     options: dict[str, Any] = {"lr": _RATE, "foreach": True}
     optimizer = (
         torch.optim.SGD(weights, momentum=0.9, **options) if name == "sgd" else torch.optim.AdamW(weights, **options)
@@ -26,6 +26,11 @@ def new_optimizer(name: str, weights: Sequence[Tensor]) -> torch.optim.Optimizer
         if check.endswith("graph_capture_health_check"):
             setattr(optimizer, check, lambda: None)
     return optimizer
+
+
+def _from_its_side(saved: tuple[Tensor, Tensor]) -> Tensor:
+    """Attention's backward call looks for its dropout seed on the host, but during a capture on the GPU."""
+    return saved[saved[1].is_cuda and torch.cuda.is_current_stream_capturing()]
 
 
 class StepOperands(Operands):
@@ -47,7 +52,7 @@ class StepOperands(Operands):
         if isinstance(call.func, nn.Module):
             operands += call.func.parameters()
         leaves = [operands[index].requires_grad_() for index in wanted]
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(self._on_both_sides, _from_its_side):
             result = tensors_in(call())[0]
             if forward.kind == "recurrent" and forward.args[8]:  # The record has the steps first, as cuDNN does.
                 result = result.transpose(0, 1)
@@ -57,6 +62,9 @@ class StepOperands(Operands):
                 return torch.autograd.grad(result, leaves, grad, retain_graph=True)
 
         return differentiate
+
+    def _on_both_sides(self, saved: Tensor) -> tuple[Tensor, Tensor]:
+        return saved.detach(), saved.detach().to(self.device)
 
     def _optimizer(self, op: Op) -> Callable[[], Any]:
         flat, sizes = op.args

@@ -5,18 +5,28 @@ import zlib
 from collections.abc import Callable
 
 from ..errors import TilewaveError, first_line
-from ..graph.kinds import ELEMENTWISE_BY_COST, UNKNOWN
+from ..graph.gradients import forward_of
+from ..graph.kinds import ELEMENTWISE_BY_COST, GRADIENT, KINDS, UNKNOWN, forward_kind
 from ..graph.op import Op
 from ..graph.tensor import TensorSpec
-from . import gemm
+from . import gemm, training
 from .access import Row, alignment, coalesced, describe_tensor, describe_walk
 
 _COST = {name: cost for cost, names in enumerate(ELEMENTWISE_BY_COST) for name in names.split()}
 _SHAPE_ONLY = frozenset("zeros_like ones_like full_like new_zeros new_ones new_full fill zero".split())
+_SHAPE_ONLY |= {"bernoulli", "uniform", "normal", "rand_like", "randn_like"}
+# The input of a gradient that only gives it a shape. The first input is the result's gradient.
+_UNREAD = {"conv_data_grad": 1, "conv_filter_grad": 2, "upsample_grad": 1, "rearrange_grad": 1, "index_grad": 1}
+
+
+def unread_input(op: Op) -> int | None:
+    return 1 if op.is_gradient and "avg_pool" in op.name else _UNREAD.get(op.kind)
 
 
 def read_tensors(op: Op) -> tuple[TensorSpec, ...]:
     """The inputs whose values an operator reads."""
+    if op.backward and (unread := unread_input(op)):
+        return op.inputs[:unread] + op.inputs[unread + 1 :]
     return () if op.base_name in _SHAPE_ONLY else op.inputs[op.base_name == "copy" :]
 
 
@@ -168,9 +178,9 @@ def _index(op: Op) -> Row:
 
 
 def _recurrent(op: Op) -> Row:
-    source, _, weights, _, layers, _, _, bidirectional, _ = op.args
+    source, _, weights, _, layers, _, train, bidirectional, _ = op.args
     length, batch, _ = op.outputs[0].shape
-    hidden, step_weights = op.outputs[-1].shape[-1], weights[1]
+    hidden, step_weights = op.inputs[1 + (op.base_name == "lstm")].shape[-1], weights[1]
     return {
         "length": length,
         "batch": batch,
@@ -184,7 +194,13 @@ def _recurrent(op: Op) -> Row:
         "step_flops": 2 * batch * step_weights.numel,
         "steps": 4 * length * layers,
         "flops": 2 * length * batch * sum(weight.numel for weight in weights),
+        "training": train,
     }
+
+
+def _gradient(op: Op) -> Row:
+    forward = forward_of(op)
+    return training.gradient(op, FORMULAS[forward_kind(op.kind)](forward))
 
 
 FORMULAS: dict[str, Callable[[Op], Row]] = {
@@ -204,5 +220,9 @@ FORMULAS: dict[str, Callable[[Op], Row]] = {
     "rearrange": _rearrange,
     "upsample": _upsample,
     "index": _index,
+    "scatter": training.scatter,
+    "random": _copy,
+    "optimizer": training.optimizer,
+    **{kind: _gradient for kind in KINDS if kind.endswith(GRADIENT)},
     UNKNOWN: lambda _: {},
 }

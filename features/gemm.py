@@ -7,7 +7,7 @@ from ..graph.tensor import TensorSpec
 from .access import Row, alignment
 
 
-def _gemm(batch: int, m: int, n: int, k: int, m_per_image: int) -> Row:
+def gemm_sizes(batch: int, m: int, n: int, k: int, m_per_image: int) -> Row:
     sizes = {"gemm_batch": batch, "m": m, "n": n, "k": max(k, 1), "m_per_image": m_per_image}
     return sizes | {
         "m_align": alignment(m),
@@ -27,7 +27,7 @@ def conv(op: Op) -> Row:
     def needs_copy(tensor: TensorSpec) -> bool:
         return not (tensor.is_channels_last if nhwc else tensor.is_contiguous)
 
-    row = _gemm(groups, batch * pixels_out, c_out // groups, c_in // groups * taps, pixels_out)
+    row = gemm_sizes(groups, batch * pixels_out, c_out // groups, c_in // groups * taps, pixels_out)
     if transposed:
         row["flops"] = 2 * x.numel * c_out // groups * taps
     return row | {
@@ -74,7 +74,7 @@ def matmul(op: Op) -> Row:
     y = op.outputs[0]
     (m, k), n = a.shape[-2:], b.shape[-1]
     a_lead, b_lead = (max(tensor.strides[-2:]) * tensor.item_bytes for tensor in (a, b))
-    return _gemm(math.prod(y.shape[:-2]), m, n, k, m) | {
+    return gemm_sizes(math.prod(y.shape[:-2]), m, n, k, m) | {
         "batched": len(y.shape) == 3,
         "bias": bool(addend),
         "full_addend": bool(addend) and len(addend[0].shape) > 1,
@@ -94,9 +94,9 @@ def matmul(op: Op) -> Row:
 
 
 def attention(op: Op) -> Row:
-    query, key, value, mask, _, causal = op.args[:6]
+    query, key, value, mask, dropout, causal = op.args[:6]
     (queries, depth), keys, heads = query.shape[-2:], key.shape[-2], math.prod(query.shape[:-2])
-    return _gemm(heads, queries, keys, depth + value.shape[-1], queries) | {
+    return gemm_sizes(heads, queries, keys, depth + value.shape[-1], queries) | {
         "depth": depth,
         "depth_align": alignment(depth),
         "value_depth": value.shape[-1],
@@ -112,4 +112,5 @@ def attention(op: Op) -> Row:
         "score_bytes": heads * queries * keys * 4,
         "a_bytes": query.nbytes,
         "b_bytes": key.nbytes + value.nbytes,
+        "dropout": dropout > 0,
     }

@@ -18,7 +18,7 @@ _HELPERS = re.compile(
     "^mem(set|cpy)$|nchwToNhwc|nhwcToNchw|elementwise_kernel|Padding|tensorTransform|init_device_workspace|splitKreduce"
     "|convertTensor|SliceC|scal_kernel|epilogue::|precompute_indices|computeOffsets|scalePacked|split_k_kernel|Folding"
     "|reduce_kernel|[sS]oft[mM]ax|triu_tril|generateWinograd|CatArray|ReduceSplitK|genericTranspose"
-    "|kernel_helper|flip_filter|[fF]oldedN"
+    "|kernel_helper|flip_filter|[fF]oldedN|compute_dot_do_o|flash_bwd_dot_do_o"
 )
 # The helpers that a library may or may not add around the same kernel, by a part of their names.
 _ROUTE_STEPS = {
@@ -43,6 +43,8 @@ _NOISE = re.compile(
     r"^void |^std::enable_if<.*?>::type |\(anonymous namespace\)::|\(.*"
     r"|_bias|_relu|_gelu|_execute|_kernel__5x_cu\w+|_\dx\d_[hv]_bz"
 )
+# Some of cuDNN's CUTLASS kernels have names that are too long to demangle.
+_MANGLED = re.compile(r"^_ZN.*?GemmShapeILi(\d+)ELi(\d+)ELi(\d+)E.*?(Conv\dd[WD]grad).*?(Optimized|Analytic).*")
 _TILE = re.compile(r"(\d+)x(\d+)(?:[x_](\d+))?")
 
 
@@ -70,6 +72,9 @@ def choice_name(launches: Sequence[Launch]) -> str:
         return "none"
     name = _SIXTEEN_BITS.sub("h", _NOISE.sub("", main["name"]))
     name = re.sub(r"^cutlass\w*::Kernel2?<(.*)>$", r"\1", name)
+    if mangled := _MANGLED.match(name):
+        name = mangled.expand(r"cutlass_\4_\5_\1x\2x\3") + ("_h" if re.search("float16_t|half_t", main["name"]) else "")
+    name += " per-image" * any("reduce_wgrad" in launch["name"] for launch in launches)
     split = any(_SPLITS.search(launch["name"]) for launch in launches)
     return name + " split-k" * split + " per-group" * bool(main["launches"] > 1)
 
@@ -140,7 +145,9 @@ def kernel_columns(columns: Mapping[str, Floats], constants: Mapping[str, Floats
     tiles, fill = _tiles(columns, tile_m, tile_n, constants["kernel_per_image"])
     sm_rounds, _ = hardware.waves(tiles, gpu.sm_count)
     rounds, tail = hardware.waves(tiles, gpu.sm_count * constants["kernel_occupancy"])
-    channels = columns.get("c_in_per_group", columns["k"])  # Each filter tap pads its channels anew.
+    channels = columns.get(
+        "k_run", columns.get("c_in_per_group", columns["k"])
+    )  # Each filter tap pads its channels anew.
     k_steps = np.ceil(channels / tile_k) * columns["k"] / np.maximum(channels, 1)
     padded_us = sm_rounds * gpu.sm_count * 2 * tile_m * tile_n * tile_k * k_steps / columns["peak_flops_per_us"]
     loaded_bytes = tiles * k_steps * tile_k * (tile_m + tile_n) * columns["item_bytes"]

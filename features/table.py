@@ -15,7 +15,7 @@ from .hardware import Floats
 from .tiles import common_tile_columns
 
 Columns = dict[str, Floats]
-GEMM_KINDS = ("conv", "matmul", "attention")
+GEMM_KINDS = ("conv", "matmul", "attention", "conv_data_grad", "conv_filter_grad", "attention_grad")
 
 
 def feature_table(ops: Sequence[Op], gpu: Gpu) -> Columns:
@@ -23,7 +23,7 @@ def feature_table(ops: Sequence[Op], gpu: Gpu) -> Columns:
     matrix = np.array([list(row.values()) for row in rows], dtype=np.float64)
     columns = dict(zip(rows[0], np.ascontiguousarray(matrix.T), strict=True))
     kind = ops[0].kind
-    columns |= _roofline(columns, gpu, matrix_math=kind in (*GEMM_KINDS, "recurrent"))
+    columns |= _roofline(columns, gpu, matrix_math=kind in (*GEMM_KINDS, "recurrent", "recurrent_grad"))
     if kind in GEMM_KINDS:
         columns |= common_tile_columns(columns, gpu)
     elif "rows" in columns:  # One block for each row.

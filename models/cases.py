@@ -35,6 +35,10 @@ class Measured(NamedTuple):
     recipe: str = ""  # Empty for one operator, repeated.
     classifier: bool = False
 
+    @property
+    def train(self) -> bool:
+        return self.graph.phases is not None or self.graph.nodes[0].op.backward
+
 
 class Case(NamedTuple):
     measured: Measured
@@ -90,7 +94,8 @@ def network_cases(networks: Sequence[Measured], kinds_for: Callable[[str], Kinds
                 "gpu": gpu.key,
                 "family": network.family,
                 "classifier": network.classifier,
-                **{field: recipe.get(field) for field in ("name", "batch", "size", "precision", "layout")},
+                "train": network.train,
+                **{field: recipe.get(field) for field in ("name", "batch", "size", "precision", "layout", "optimizer")},
                 "measured_us": network.us,
                 "flops": sum(entry.flops for entry in entries),
                 "roofline_us": sum(max(entry.compute_us, entry.memory_us, hardware.LAUNCH_US) for entry in entries),

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from .context_features import FEATURES, RELATIONS, ContextInput
 from .context_model import MAX_LOG_FACTOR, ContextModel
 from .descent import dense_layer, descend
 from .layers import linear
+from .op_rows import STEP_FEATURES
 
 with warnings.catch_warnings():  # It calls the deprecated torch.jit.script as it is imported.
     warnings.filterwarnings("ignore", message=".*torch.jit.script")
@@ -54,7 +55,9 @@ def collate(examples: Sequence[Example]) -> Batch:
 class Gnn:
     def __init__(self, width: int, layers: int, generator: torch.Generator) -> None:
         self.dense = dense_layer("input", len(FEATURES), width, generator) | dense_layer("output", width, 1, generator)
-        self.dense["output.weight"].data.zero_()  # It starts as the plain sum.
+        self.dense["output.weight"].data.zero_()  # It starts as the plain sum,
+        unseen = [FEATURES.index(name) for name in STEP_FEATURES]
+        self.dense["input.weight"].data[unseen] = 0  # and takes a backward operator for a forward one.
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(generator.initial_seed())
             self.convs = [RGCNConv(width, width, RELATIONS, aggr="mean") for _ in range(layers)]
@@ -62,6 +65,10 @@ class Gnn:
     def weights(self) -> dict[str, torch.Tensor]:
         named = ((layer, conv.named_parameters()) for layer, conv in enumerate(self.convs))
         return self.dense | {f"conv{layer}.{name}": value for layer, pairs in named for name, value in pairs}
+
+    def load(self, weights: Mapping[str, Floats]) -> None:
+        for name, weight in self.weights().items():
+            weight.data.copy_(torch.from_numpy(weights[name]))
 
     def log_factors(self, batch: Batch) -> torch.Tensor:
         hidden = F.silu(linear(self.dense, "input", batch.features))
@@ -71,9 +78,16 @@ class Gnn:
 
 
 def fit_member(
-    examples: Sequence[Example], parameters: dict[str, Any], *, seed: int, effort: float = 1.0
+    examples: Sequence[Example],
+    parameters: dict[str, Any],
+    *,
+    seed: int,
+    effort: float = 1.0,
+    start: Mapping[str, Floats] | None = None,
 ) -> dict[str, Floats]:
     gnn = Gnn(parameters["width"], parameters["layers"], torch.Generator().manual_seed(seed))
+    if start:
+        gnn.load(start)
 
     def loss(rows: list[int]) -> torch.Tensor:
         batch = collate([examples[row] for row in rows])
@@ -88,8 +102,7 @@ def fit_member(
 def distil(graphs: Sequence[ContextInput], ensemble: ContextModel, *, seed: int, effort: float = 1.0) -> ContextModel:
     """Teach one GNN what an ensemble says of each node. That keeps the ensemble's gain at one member's cost."""
     gnn = Gnn(ensemble.parameters["width"], ensemble.parameters["layers"], torch.Generator().manual_seed(seed))
-    for name, weight in gnn.weights().items():
-        weight.data.copy_(torch.from_numpy(ensemble.members[0][name]))
+    gnn.load(ensemble.members[0])
     times_us = [ensemble.times_us(graph) for graph in graphs]
     targets = [torch.from_numpy(np.log(us / graph.us)).float() for us, graph in zip(times_us, graphs, strict=True)]
 

@@ -28,11 +28,13 @@ def evaluate(name: str | Path, data: Dataset | None = None) -> tuple[dict[str, A
     if data and data.gpu.key != key:
         raise TilewaveError(f"the data is from {data.gpu.name}, but the model is of {target.gpu.name}")
     found = _on_data(model, target, data) if data else results.load(folder).on(key)
-    found = Results(_per_kind_baselines(found.operators), _with_baselines(found.networks))
+    found = Results(_baselines_by(found.operators, "kind"), _baselines_by(found.networks, "train"))
     report = {"gpu": key, "held_out": data is None, "operators": _by(found.operators, "kind")}
     staircases = found.operators[found.operators["family"].str.startswith("staircase")]
     report["staircases"] = _errors(staircases) if len(staircases) else None
-    return report | _network_report(found.networks, target.intervals), found
+    train = found.networks.get("train", pd.Series(dtype=bool))
+    steps = _network_report(found.networks[train], target.intervals_for(True)) if train.any() else None
+    return report | _network_report(found.networks[~train], target.intervals) | {"training": steps}, found
 
 
 def _on_data(model: Model, target: Target, data: Dataset) -> Results:
@@ -41,7 +43,8 @@ def _on_data(model: Model, target: Target, data: Dataset) -> Results:
 
     rows = []
     for case in network_cases(list(measured_networks(data, refuse)), lambda _: model.kinds):
-        times_us = model.context.times_us(case.context) if model.context else case.context.us
+        context = model.context_for(case.measured.train)
+        times_us = context.times_us(case.context) if context else case.context.us
         rows.append(case.row | {"predicted_us": times_us.sum() + hardware.graph_launch_us(target.gpu)})
     return Results(operator_results(samples_by_kind([data]), lambda _: model.kinds), pd.DataFrame(rows))
 
@@ -62,8 +65,8 @@ def _with_baselines(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(flops_line_us=line, scaled_roofline_us=_fitted(roofline[:, None], measured))
 
 
-def _per_kind_baselines(table: pd.DataFrame) -> pd.DataFrame:
-    return pd.concat([_with_baselines(part) for _, part in table.groupby("kind")]) if len(table) else table
+def _baselines_by(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    return pd.concat([_with_baselines(part) for _, part in table.groupby(column)]) if len(table) else table
 
 
 def _errors(table: pd.DataFrame) -> dict[str, Any]:

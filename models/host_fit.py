@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,20 +11,23 @@ import pandas as pd
 from ..datasets.dataset import Dataset
 from ..errors import TilewaveError
 from ..features.hardware import Floats
-from ..features.host import HOST_FEATURES, host_features
-from ..graph.kinds import KINDS, UNKNOWN
-from ..graph.op import kind_in_json
+from ..features.host import HOST_FEATURES, STEP_FEATURES, host_features
+from ..graph.graph import Graph
+from ..graph.kinds import KINDS, UNKNOWN, forward_kind
+from ..graph.op import Op, kind_in_json
 from .host import HostModel
 from .intervals import COVERAGE
 from .kind_model import KindModel
-from .operator_model import predict_alone
+from .operator_model import Alone, predict_alone
 from .traces import Traces
 
 _ROUNDS = 12
 _PULL = 0.002
+_CALIBRATION_PULL = 0.03  # A calibration has few networks, so it stays near the typical host's proportions.
+_MIN_SPREAD = 1.25  # Even a calibrated host changes its speed from one process and minute to the next.
 _SMALL_US = 2.0  # The first guess at a cost that was not measured alone.
 _MIN_NETWORKS = 300
-_MAX_NETWORKS = 1500  # Of each GPU. They are plenty for thirty costs.
+_MAX_NETWORKS = 1500  # Of each GPU, for inference and again for training. They are plenty for fifty costs.
 
 
 class Timed(NamedTuple):
@@ -32,57 +36,95 @@ class Timed(NamedTuple):
     features: Floats  # A row for each node.
     gpu_us: Floats
     eager_us: float
-    run: str  # Each run had its own host.
+    run: str = ""  # Each run had its own host.
+
+    def predicted_us(self, host: HostModel) -> float:
+        return float(host.finish_us(host.issue_us(self.features), self.gpu_us)[-1])
+
+
+def timed(graph: Graph, alone: Mapping[Op, Alone], graph_us: float, eager_us: float, run: str = "") -> Timed:
+    features = host_features(graph, {node.op: alone[node.op].kernel for node in graph.nodes})[:-1]
+    us = np.array([alone[node.op].us for node in graph.nodes])
+    return Timed(features, us * graph_us / us.sum(), eager_us, run)
 
 
 def host_of(datasets: Sequence[Dataset], kinds: Mapping[str, KindModel], seed: int) -> HostModel | None:
     networks = [net for data in datasets if data.gpu.name != "CPU" for net in timed_networks(data, kinds, seed)]
-    return fit_host(networks, single_costs(datasets)) if len(networks) >= _MIN_NETWORKS else None
+    if len(networks) < _MIN_NETWORKS:
+        return None
+    host = fit_host(networks, single_costs(datasets))
+    if any(network.features[:, HOST_FEATURES.index("backward")].any() for network in networks):
+        return host
+    return replace(host, costs_us={name: us for name, us in host.costs_us.items() if name not in STEP_FEATURES})
+
+
+def adapt_host(typical: HostModel, networks: Sequence[Timed]) -> HostModel:
+    """Scale all of a host's costs to another host's measurements, and then let each move a little."""
+    from scipy.optimize import minimize_scalar
+
+    def scaled(log_factor: float) -> HostModel:
+        return replace(typical, costs_us={name: us * math.exp(log_factor) for name, us in typical.costs_us.items()})
+
+    def error(log_factor: float) -> float:
+        return sum(abs(math.log(net.predicted_us(scaled(log_factor)) / net.eager_us)) for net in networks)
+
+    start = scaled(minimize_scalar(error, bounds=(-3, 3), method="bounded").x)
+    prior = [*(start.costs_us.get(name, 0.0) for name in HOST_FEATURES), start.gap_us, start.fixed_us]
+    host = _fit(networks, np.array(prior), np.ones(len(prior)) * _CALIBRATION_PULL)
+    return replace(host, spread=max(host.spread, _MIN_SPREAD))
 
 
 def single_costs(datasets: Sequence[Dataset]) -> dict[str, float]:
     """The median time that it took to issue one operator of each kind."""
     table = pd.concat([dataset.ops.select(["op", "host_us"]).to_pandas() for dataset in datasets]).dropna()
     kinds = table["op"].map(kind_in_json).to_numpy()
-    return {str(kind): float(us) for kind, us in table["host_us"].groupby(kinds).median().items()}
+    found = {str(kind): float(us) for kind, us in table["host_us"].groupby(kinds).median().items()}
+    # Alone, a gradient also pays for starting autograd, and an optimiser for all its tensors.
+    return {kind: found[own] for kind in KINDS if (own := forward_kind(kind)) in found and kind != "optimizer"}
 
 
 def timed_networks(dataset: Dataset, kinds: Mapping[str, KindModel], seed: int) -> Iterator[Timed]:
     """Those of transformers are left out, since their plain calls launch other operators than their graphs."""
     rows = [row for row in dataset.networks.to_pylist() if row["eager_us"] and '"transformers"' not in row["recipe"]]
     traces, graphs = Traces(), []
-    for index in np.random.default_rng(seed).permutation(len(rows))[:_MAX_NETWORKS]:
+    order = np.random.default_rng(seed).permutation(len(rows))
+    steps = np.array(['"train":true' in rows[index]["recipe"] for index in order], dtype=bool)
+    for index in (*order[~steps][:_MAX_NETWORKS], *order[steps][:_MAX_NETWORKS]):
         try:
             graphs.append((rows[index], traces.graph(rows[index]["recipe"])))
         except TilewaveError:
             continue
     alone = predict_alone(kinds, [node.op for _, graph in graphs for node in graph.nodes], dataset.gpu)
     for row, graph in graphs:
-        features = host_features(graph, {node.op: alone[node.op].kernel for node in graph.nodes})[:-1]
-        us = np.array([alone[node.op].us for node in graph.nodes])
-        yield Timed(features, us * row["graph_us"] / us.sum(), row["eager_us"], row["run"])
+        yield timed(graph, alone, row["graph_us"], row["eager_us"], row["run"])
 
 
 def fit_host(networks: Sequence[Timed], singles_us: Mapping[str, float]) -> HostModel:
+    """Counts that rise together, as of matmuls and views, cannot be told apart. `singles_us` then decides."""
+    plain = dict.fromkeys((*KINDS, UNKNOWN, "conv_native", "conv_grad_native"), singles_us.get("copy", _SMALL_US))
+    plain |= {"starts_backward": 100.0, "sgd_tensors": 5.0, "adamw_tensors": 15.0}
+    prior = [singles_us.get(name, plain.get(name, _SMALL_US)) for name in HOST_FEATURES]
+    return _fit(networks, np.r_[prior, 0, 0], np.r_[np.full(len(prior), _PULL), 0, 0])
+
+
+def _fit(networks: Sequence[Timed], prior: Floats, pulls: Floats) -> HostModel:
     """Given the operator from which the GPU no longer waits, the time is linear in the costs. So it alternates.
 
-    Counts that rise together, as of matmuls and views, cannot be told apart, so costs are pulled towards `singles_us`.
+    `prior` has a first guess at each cost, then at the gap and the fixed time. `pulls` says how firm each guess is.
     """
     from scipy.optimize import nnls
 
     runs = np.unique([network.run for network in networks], return_inverse=True)[1]
     measured, slowness = np.array([network.eager_us for network in networks]), np.ones(runs.max() + 1)
-    plain = dict.fromkeys((*KINDS, UNKNOWN, "conv_native"), singles_us.get("copy", _SMALL_US))  # PyTorch's own kernels.
-    prior = np.array([singles_us.get(name, plain.get(name, _SMALL_US)) for name in HOST_FEATURES])
-    pull = math.sqrt(_PULL * len(networks)) * np.eye(len(prior), len(prior) + 2) / np.maximum(prior, 3)[:, None]
-    costs, weight = np.r_[prior, 0, 0], np.ones(len(networks))
+    pull = np.diag(np.sqrt(pulls * len(networks)) / np.maximum(prior, 3))
+    costs, weight = prior, np.ones(len(networks))
     for _ in range(_ROUNDS):
         terms = np.array([_terms(net, costs, slowness[run]) for net, run in zip(networks, runs, strict=True)])
         counts, gpu_us = terms[:, :-1], terms[:, -1]
         design = counts.copy()
         design[:, :-2] *= slowness[runs, None]
         scale = weight / measured
-        costs = nnls(np.r_[design * scale[:, None], pull], np.r_[(measured - gpu_us) * scale, pull[:, :-2] @ prior])[0]
+        costs = nnls(np.r_[design * scale[:, None], pull], np.r_[(measured - gpu_us) * scale, pull @ prior])[0]
         host_us, predicted = counts[:, :-2] @ costs[:-2], design @ costs + gpu_us
         weight = np.maximum(np.abs(predicted / measured - 1), 0.03) ** -0.5  # Least squares, made least absolute.
         bound = host_us * slowness[runs] > 0.5 * predicted

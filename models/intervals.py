@@ -45,6 +45,9 @@ class Intervals:
     def half_width(self, doubts: Floats) -> Floats:
         return np.asarray(np.sqrt(self.weights[0] ** 2 + np.square(doubts) @ np.square(self.weights[1:])))
 
+    def widened(self, factor: float) -> "Intervals":
+        return Intervals([weight * factor for weight in self.weights])
+
     def bounds_us(self, total_us: Floats, batch: Batch) -> tuple[Floats, Floats]:
         low = high = np.ones(len(total_us))
         us = batch.numbers["us"]

@@ -14,6 +14,8 @@ from .host import HostModel
 from .intervals import Intervals
 from .kind_model import KindModel
 
+_UNCHECKED_STEP_FACTOR = 2.0  # An assumption, for a model that has measured no training steps.
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +23,10 @@ class Target:
     software: dict[str, str]
     intervals: Intervals
     facts: dict[str, Any]  # The amount of data, and the held-out error.
+    step_intervals: Intervals | None = None  # For training steps. None if too few were measured.
+
+    def intervals_for(self, train: bool) -> Intervals:
+        return (self.step_intervals or self.intervals.widened(_UNCHECKED_STEP_FACTOR)) if train else self.intervals
 
 
 class NetworkTimes(NamedTuple):
@@ -36,8 +42,13 @@ class Model:
     context: ContextModel | None  # None if it did not beat the plain sum on held-out families.
     targets: dict[str, Target]
     host: HostModel | None = None  # None if too few networks were timed on a GPU.
+    step_context: ContextModel | None = None  # The GNN for training steps.
 
-    def network_times(self, batch: Batch, target: Target) -> NetworkTimes:
-        times_us = self.context.times_us(context_input(batch, target.gpu)) if self.context else batch.numbers["us"]
+    def context_for(self, train: bool) -> ContextModel | None:
+        return self.step_context if train else self.context
+
+    def network_times(self, batch: Batch, target: Target, train: bool = False) -> NetworkTimes:
+        context = self.context_for(train)
+        times_us = context.times_us(context_input(batch, target.gpu)) if context else batch.numbers["us"]
         total_us = batch.sums(times_us) + hardware.graph_launch_us(target.gpu)
-        return NetworkTimes(times_us, total_us, *target.intervals.bounds_us(total_us, batch))
+        return NetworkTimes(times_us, total_us, *target.intervals_for(train).bounds_us(total_us, batch))

@@ -7,8 +7,9 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from ..datasets.schema import Gpu
-from ..features.formulas import read_tensors
+from ..features.formulas import read_tensors, unread_input
 from ..features.hardware import Floats
+from ..graph.kinds import forward_kind
 from ..graph.op import Op
 from .operator_model import Alone, Basis
 
@@ -16,11 +17,14 @@ BASES: tuple[Basis, ...] = get_args(Basis)
 _KINDS = """conv matmul attention recurrent batch_norm layer_norm group_norm softmax pool elementwise reduce copy cat
     rearrange upsample index""".split()
 _KERNEL_TAGS = ("nvjet", "sm90_xmma", "sm80_xmma", "cutlass", "per-group", "split-k", "segment_k_on", "conv2d_c1_k1")
+STEP_FEATURES = ("backward", "gradient", "filter_gradient", "statistics")  # Zero throughout in most inference.
+_LIKE = {"scatter": "index", "random": "elementwise", "optimizer": "elementwise"}
 OP_FEATURES = (
     *(f"is_{kind}" for kind in _KINDS),
     *(f"kernel_{tag}" for tag in _KERNEL_TAGS),
     *("doubt", "in_place", "half", "nhwc", "bias", "pointwise", "dense_input", "read_l2", "write_l2"),
     *("log_us", "launch_share", "compute_share", "memory_share", "bandwidth"),
+    *STEP_FEATURES,
 )
 ID_LIMIT = 2**44
 NUMBERS = np.dtype(
@@ -51,6 +55,8 @@ def op_rows(predictions: Mapping[Op, Alone], gpu: Gpu) -> dict[Op, OpRow]:
     for (op, alone), own in zip(predictions.items(), features.astype(np.float32), strict=True):
         limit = 2 * op.outputs[0].nbytes if op.kind == "index" else math.inf
         reads = [min(tensor.nbytes, limit) for tensor in op.inputs]
+        if op.backward and (unread := unread_input(op)):
+            reads[unread] = 0
         traffic = sum(reads) + (0 if op.in_place else sum(tensor.nbytes for tensor in op.outputs))
         # An operator goes by its text, since -1 and -2 hash alike. A prediction goes by numbers, whose hashes and
         # therefore order are the same in every process.
@@ -62,8 +68,8 @@ def op_rows(predictions: Mapping[Op, Alone], gpu: Gpu) -> dict[Op, OpRow]:
 
 
 def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
-    kind, inputs, output, us = op.kind, read_tensors(op), op.outputs[0], alone.us
-    is_conv = kind == "conv"
+    kind, inputs, output, us = forward_kind(_LIKE.get(op.kind, op.kind)), read_tensors(op), op.outputs[0], alone.us
+    is_conv, args = kind == "conv", op.args[2:] if op.is_gradient else op.args
     return [
         *(kind == name for name in _KINDS),
         *(tag in alone.kernel for tag in _KERNEL_TAGS),
@@ -71,8 +77,8 @@ def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
         op.in_place,
         output.item_bytes <= 2,
         output.suggests_channels_last,
-        is_conv and op.args[2] is not None,
-        is_conv and math.prod(op.args[1].shape[2:]) == 1,
+        is_conv and args[2] is not None,
+        is_conv and math.prod(args[1].shape[2:]) == 1,
         all(tensor.is_dense for tensor in inputs),
         sum(tensor.nbytes for tensor in inputs) / gpu.l2_bytes,
         output.nbytes / gpu.l2_bytes,
@@ -81,4 +87,8 @@ def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
         min(alone.compute_us / us, 1) * 2,
         min(alone.memory_us / us, 2) * 2,
         min(max(math.log(gpu.memory_gb_per_s / 4000) * 4, -1), 1),
+        op.backward,
+        op.is_gradient,
+        op.kind == "conv_filter_grad",
+        kind == "batch_norm" and args[5] and args[3] is not None,
     ]

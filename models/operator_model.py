@@ -28,10 +28,18 @@ class Alone(NamedTuple):
     workspace_bytes: float = 0.0
 
 
+def learned_as(op: Op) -> str:
+    """Name an operator's model. It is that of its kind, but for two uses in training that run other kernels."""
+    kind = op.kind
+    if kind == "matmul" and op.backward:
+        return "matmul_backward"
+    return "batch_norm_training" if kind == "batch_norm" and op.args[5] and op.args[3] is not None else kind
+
+
 def predict_alone(kinds: Mapping[str, KindModel], ops: Sequence[Op], gpu: Gpu) -> dict[Op, Alone]:
     by_kind: dict[str, list[Op]] = defaultdict(list)
     for op in dict.fromkeys(ops):
-        by_kind[op.kind].append(op)
+        by_kind[key if (key := learned_as(op)) in kinds else op.kind].append(op)
     found: dict[Op, Alone] = {}
     for kind, members in by_kind.items():
         columns, model = feature_table(members, gpu), kinds.get(kind)

@@ -11,7 +11,7 @@ from ..datasets.atomic import write_atomically
 from ..errors import TilewaveError, first_line
 
 FORMAT_VERSION = 1
-_MAX_ROWS = 4000  # Of each operator kind on each GPU. A random sample gives the same errors from a small file.
+_MAX_ROWS = 1500  # Of each operator kind on each GPU. A random sample gives the same errors from a small file.
 
 
 class Results(NamedTuple):
@@ -46,4 +46,5 @@ def load(folder: Path) -> Results:
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
             raise TilewaveError(f"{path} is missing or damaged: {first_line(error)}") from error
         frames.append(table.to_pandas())
-    return Results(*frames)
+    operators, networks = frames
+    return Results(operators, networks if "train" in networks else networks.assign(train=False))  # Models 1 and 2.

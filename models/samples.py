@@ -15,11 +15,12 @@ from ..datasets.schema import Gpu
 from ..features import hardware
 from ..features.hardware import Floats
 from ..features.kernels import Kernel, Launch
-from ..features.table import GEMM_KINDS, Columns, feature_table
+from ..features.table import Columns, feature_table
 from ..graph.attention import is_fused
 from ..graph.kinds import UNKNOWN
 from ..graph.op import op_from_json
 from .choices import OTHER_KERNEL, Choice, classify, describe_launches, find_kernels
+from .operator_model import learned_as
 from .parallel import Call, in_parallel
 
 _CHUNK_ROWS = 20_000
@@ -95,7 +96,7 @@ def _read(table: pd.DataFrame, kernels: pa.ChunkedArray, gpu: Gpu) -> dict[str, 
     members: dict[str, list[int]] = defaultdict(list)
     for row, op in enumerate(ops):
         if op.kind != UNKNOWN and (op.kind != "attention" or is_fused(op)):  # The tracer takes the unfused form apart.
-            members[op.kind].append(row)
+            members[learned_as(op)].append(row)
     parts = {}
     for kind, rows in members.items():
         choices, launches = describe_launches([launched[row] or [] for row in rows])
@@ -108,7 +109,7 @@ def _joined(kind: str, parts: list[_Part], gpus: list[Gpu]) -> Samples:
     columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
     choices = [choice for part in parts for choice in part.choices]
     kernels = [OTHER_KERNEL]
-    if kind in GEMM_KINDS:
+    if "gemm_batch" in columns:
         kernels = find_kernels(choices, [launch for part in parts for launch in part.launches], columns)
     return Samples(
         gpus,

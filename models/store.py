@@ -24,7 +24,7 @@ from .kind_model import Blend, Chooser, KindModel
 from .model import Model, Target
 from .packing import pack_arrays, pack_booster, unpack_arrays, unpack_booster
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BUNDLED = Path(__file__).with_name("bundled")
 MANIFEST = "manifest.json"
 
@@ -88,14 +88,18 @@ def save(model: Model, folder: Path, training: dict[str, Any]) -> None:
         }
         for kind, part in model.kinds.items()
     }
-    context = model.context and {
-        "features": model.context.features,
-        "parameters": model.context.parameters,
-        "nets": [put("gnn", ".npz", pack_arrays(member)) for member in model.context.members],
+    contexts = {
+        name: part
+        and {
+            "features": part.features,
+            "parameters": part.parameters,
+            "nets": [put(stem, ".npz", pack_arrays(member)) for member in part.members],
+        }
+        for name, stem, part in (("context", "gnn", model.context), ("step_context", "step_gnn", model.step_context))
     }
     gpus = {key: asdict(target) for key, target in model.targets.items()}
     manifest = {"format": FORMAT_VERSION, "tilewave": __version__, "training": training, "gpus": gpus}
-    manifest |= {"host": model.host and asdict(model.host), "context": context, "kinds": kinds}
+    manifest |= {"host": model.host and asdict(model.host), **contexts, "kinds": kinds}
     write_atomically(folder / MANIFEST, _readable(manifest).encode() + b"\n")
     for name in old_files - set(_files(manifest)):
         (folder / Path(name).name).unlink(missing_ok=True)
@@ -112,7 +116,7 @@ def _readable(manifest: dict[str, Any]) -> str:
 
 
 def _files(manifest: dict[str, Any]) -> Iterator[str]:
-    for part in (*manifest["kinds"].values(), manifest["context"] or {"nets": []}):
+    for part in (*manifest["kinds"].values(), *filter(None, map(manifest.get, ("context", "step_context")))):
         yield from (*part["nets"], *filter(None, (part.get("booster"), part.get("workspace"))))
 
 
@@ -144,20 +148,28 @@ def load(folder: Path) -> Model:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT_VERSION:
             raise TilewaveError(f"the model in {folder} has format {manifest['format']} and needs a newer tilewave")
-        targets = {
-            key: Target(
-                gpu_from_record(entry["gpu"]), entry["software"], Intervals(**entry["intervals"]), entry["facts"]
-            )
-            for key, entry in manifest["gpus"].items()
-        }
-        host, context = HostModel(**manifest["host"]) if manifest.get("host") else None, None
-        if entry := manifest["context"]:
-            if unknown := set(entry["features"]) - set(context_features.FEATURES):
-                raise TilewaveError(f"the model in {folder} needs a newer tilewave: unknown features {sorted(unknown)}")
-            context = ContextModel(
-                entry["features"], entry["parameters"], [_arrays(folder, name) for name in entry["nets"]]
-            )
-        return Model(_LazyKinds(folder.resolve(), dict(manifest["kinds"])), context, targets, host)
+        targets = {key: _target(entry) for key, entry in manifest["gpus"].items()}
+        host = HostModel(**manifest["host"]) if manifest.get("host") else None
+        # Formats 1 and 2 know no training steps.
+        context, step_context = (
+            _context(folder, entry) for entry in (manifest["context"], manifest.get("step_context"))
+        )
+        return Model(_LazyKinds(folder.resolve(), dict(manifest["kinds"])), context, targets, host, step_context)
+
+
+def _target(entry: dict[str, Any]) -> Target:
+    of_steps = Intervals(**entry["step_intervals"]) if entry.get("step_intervals") else None
+    return Target(
+        gpu_from_record(entry["gpu"]), entry["software"], Intervals(**entry["intervals"]), entry["facts"], of_steps
+    )
+
+
+def _context(folder: Path, entry: dict[str, Any] | None) -> ContextModel | None:
+    if not entry:
+        return None
+    if unknown := set(entry["features"]) - set(context_features.FEATURES):
+        raise TilewaveError(f"the model in {folder} needs a newer tilewave: unknown features {sorted(unknown)}")
+    return ContextModel(entry["features"], entry["parameters"], [_arrays(folder, name) for name in entry["nets"]])
 
 
 class _LazyKinds(Mapping[str, KindModel]):

@@ -15,10 +15,11 @@ from .. import __version__
 from ..datasets.atomic import write_atomically
 from ..datasets.dataset import Dataset
 from ..errors import TilewaveError
-from ..graph.graph import Graph, HostWork, Node
+from ..graph.graph import Graph, HostWork, Node, Phases
 from ..graph.memory import Memory
 from ..graph.op import Op, op_from_json, op_to_json
 
+_CACHE_VERSION = 2
 _MODEL_LIBRARIES = ("timm", "transformers")  # A new release may run other operators for the same model.
 
 
@@ -50,7 +51,7 @@ def cache_folder() -> Path:
 
 class Traces:
     def __init__(self) -> None:
-        self.folder = cache_folder() / f"traces-{__version__}-torch-{version('torch')}"
+        self.folder = cache_folder() / f"traces-{_CACHE_VERSION}-{__version__}-torch-{version('torch')}"
         self._ops: dict[str, Op] = {}  # Networks share most of their operators.
 
     def graph(self, recipe_json: str) -> Graph:
@@ -67,12 +68,13 @@ class Traces:
         return self._decode(encoded)
 
     def _decode(self, encoded: bytes) -> Graph:
-        texts, nodes, (weights, inputs, live, *after), host = json.loads(gzip.decompress(encoded))
+        texts, nodes, (weights, inputs, live, *after), host, phases = json.loads(gzip.decompress(encoded))
         ops = [self._ops.get(text) or self._ops.setdefault(text, op_from_json(text)) for text in texts]
         return Graph(
             tuple(Node(ops[op], "", tuple(reads), tuple(writes)) for op, reads, writes in nodes),
             memory=Memory(weights, inputs, tuple(live), *after),
             host=tuple(map(_host_work, map(tuple, host))),
+            phases=phases and Phases(*phases),
         )
 
 
@@ -84,4 +86,5 @@ def _host_work(counts: tuple[int, ...]) -> HostWork:
 def _encode(graph: Graph) -> bytes:
     positions: dict[Op, int] = {}
     nodes = [(positions.setdefault(node.op, len(positions)), node.reads, node.writes) for node in graph.nodes]
-    return gzip.compress(json.dumps([list(map(op_to_json, positions)), nodes, graph.memory, graph.host]).encode(), 3)
+    record = list(map(op_to_json, positions)), nodes, graph.memory, graph.host, graph.phases
+    return gzip.compress(json.dumps(record).encode(), 3)

@@ -20,18 +20,15 @@ from .. import __version__
 from ..datasets.dataset import Dataset, check_compatible, union
 from ..datasets.splits import family_folds
 from ..errors import TilewaveError
-from ..features import hardware
-from . import context_fit, results, store, tuning
-from .cases import Case, measured_networks, network_cases, operator_results, repeated_operators
-from .context_features import FEATURES
-from .context_fit import Example
-from .context_model import ContextModel
+from . import results, store
+from .cases import measured_networks, network_cases, operator_results, repeated_operators
+from .context_training import fit_contexts, mean_error
 from .host_fit import host_of
 from .intervals import Doubts, Intervals, calibrate
 from .kind_model import KindModel
 from .model import Model, Target
 from .operator_training import FINAL, OperatorTraining
-from .parallel import in_parallel, with_one_thread
+from .parallel import in_parallel
 from .results import Results
 from .samples import Samples, samples_by_kind
 from .settings import Means, Settings
@@ -39,7 +36,6 @@ from .traces import version_warnings
 from .workspace import fit_workspace
 
 _MIN_ROWS = 10  # A kind with fewer gets no model, and is guessed.
-_MIN_GNN_NETWORKS = 100
 _MIN_INTERVAL_NETWORKS = 30
 _OPERATORS_A_NETWORK = 60  # Balances the folds in both.
 
@@ -63,27 +59,15 @@ def train(sources: Sequence[Dataset], out: Path, settings: Settings, means: Mean
     log("predicting held-out families")
     operators = operator_results(samples, lambda family: kinds[fold_of[family]])
     cases = network_cases(networks, lambda family: kinds[fold_of[family]])
-    table = pd.DataFrame([case.row for case in cases])
-    whole = table["name"].notna().to_numpy()
-
-    context = None
-    table["predicted_us"] = table["summed_us"]
-    if whole.sum() >= _MIN_GNN_NETWORKS:
-        log("training the GNN")
-        folds = [fold_of[family] for family in table["family"]]
-        context, table["gnn_us"] = _fit_context(cases, folds, settings, fitting.means)
-        errors = {name: _error(table[whole], name) for name in ("summed_us", "gnn_us")}
-        log(f"held-out error: {errors['summed_us']:.2%} as a sum of operators, {errors['gnn_us']:.2%} with the GNN")
-        if errors["gnn_us"] < errors["summed_us"]:
-            table["predicted_us"] = table["gnn_us"]
-        else:
-            context = None
+    contexts, table = fit_contexts(cases, fold_of, settings, fitting.means)
 
     targets = {data.gpu.key: _target(data, table[table["gpu"] == data.gpu.key]) for data in datasets}
     log("fitting workspaces and host costs")
     host = host_of(datasets, kinds[FINAL], settings.seed)
-    model = Model(_with_workspaces(kinds[FINAL], samples, settings, means.jobs), context, targets, host)
-    results.save(Results(operators, table[whole]), out)
+    model = Model(
+        _with_workspaces(kinds[FINAL], samples, settings, means.jobs), contexts[0], targets, host, contexts[1]
+    )
+    results.save(Results(operators, table[table["name"].notna()]), out)
     store.save(model, out, asdict(settings) | {"runs": _runs(datasets)})
     return model
 
@@ -142,50 +126,23 @@ def _with_workspaces(
     return {kind: replace(kinds[kind], workspace=fit) for kind, fit in zip(sorted(kinds), fits, strict=True)}
 
 
-def _error(table: pd.DataFrame, column: str) -> float:
-    return float((table[column] / table["measured_us"] - 1).abs().mean())
-
-
-def _fit_context(
-    cases: Sequence[Case], folds: Sequence[int], settings: Settings, means: Means
-) -> tuple[ContextModel, list[float]]:
-    """Return the folds' GNNs distilled into one, and each case's time by the GNN that did not see it."""
-    launches_us = [hardware.graph_launch_us(case.measured.gpu) for case in cases]
-    examples = [Example(case.context, case.measured.us - us) for case, us in zip(cases, launches_us, strict=True)]
-
-    def split(fold: int, held_out: bool) -> list[Example]:
-        return [example for example, own in zip(examples, folds, strict=True) if (own == fold) == held_out]
-
-    options = {"trials": settings.trials, "seed": settings.seed, "effort": settings.effort / 4}
-    parameters = with_one_thread(tuning.tune_gnn, (split(0, False), split(0, True), means.work / "gnn.log"), options)
-    fits = (
-        (
-            context_fit.fit_member,
-            (split(fold, False), parameters),
-            {"seed": settings.seed + fold, "effort": settings.effort},
-        )
-        for fold in range(settings.folds)
-    )
-    members = list(in_parallel(means.jobs, fits))
-    alone = [ContextModel(list(FEATURES), parameters, [member]) for member in members]
-    times_us = [
-        alone[fold].times_us(case.context).sum() + us for case, fold, us in zip(cases, folds, launches_us, strict=True)
-    ]
-    ensemble, graphs = ContextModel(list(FEATURES), parameters, members), [case.context for case in cases]
-    options = {"seed": settings.seed, "effort": settings.effort}
-    return with_one_thread(context_fit.distil, (graphs, ensemble), options), times_us
-
-
 def _target(dataset: Dataset, table: pd.DataFrame) -> Target:
-    networks = table[table["name"].notna()]
-    basis = networks if len(networks) >= _MIN_INTERVAL_NETWORKS else table
-    intervals = Intervals([1.0, 0.0, 0.0, 0.0])  # Without any evidence: a factor of e.
-    if len(basis):
-        log_errors = np.log((basis["predicted_us"] / basis["measured_us"]).to_numpy())
-        intervals = calibrate(log_errors, basis[list(Doubts._fields)].to_numpy())
+    inference, networks = table[~table["train"]], table[table["name"].notna()]
+    networks, steps = networks[~networks["train"]], networks[networks["train"]]
+    intervals = _intervals(networks if len(networks) >= _MIN_INTERVAL_NETWORKS else inference)
     facts = {
         "operators": len(dataset.ops["op"].unique()),
         "networks": len(networks),
-        "held_out_error": _error(networks, "predicted_us") if len(networks) else None,
+        "held_out_error": mean_error(networks, "predicted_us") if len(networks) else None,
+        "training_steps": len(steps),
+        "held_out_step_error": mean_error(steps, "predicted_us") if len(steps) else None,
     }
-    return Target(dataset.gpu, dataset.latest_run.software, intervals, facts)
+    of_steps = _intervals(steps) if len(steps) >= _MIN_INTERVAL_NETWORKS else None
+    return Target(dataset.gpu, dataset.latest_run.software, intervals, facts, of_steps)
+
+
+def _intervals(table: pd.DataFrame) -> Intervals:
+    if not len(table):
+        return Intervals([1.0, 0.0, 0.0, 0.0])  # Without any evidence: a factor of e.
+    log_errors = np.log((table["predicted_us"] / table["measured_us"]).to_numpy())
+    return calibrate(log_errors, table[list(Doubts._fields)].to_numpy())

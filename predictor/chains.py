@@ -9,7 +9,7 @@ from ..errors import TilewaveError
 from ..features.hardware import Floats
 from ..graph.fold import fold_batch_norms
 from ..graph.graph import Graph, Node
-from ..graph.options import Setup
+from ..graph.options import Setup, Usage, check_options
 from ..models.batch import Part
 from .caches import Cache
 from .footprint import Footprint
@@ -58,12 +58,15 @@ def is_block_list(model: Any) -> bool:
     return isinstance(model, list | tuple) and bool(model) and all(isinstance(b, functools.partial) for b in model)
 
 
-def whole_graph(model: Any, inputs: Any, setup: Setup, mode: str) -> Graph:
+def whole_graph(model: Any, inputs: Any, setup: Setup, usage: Usage) -> Graph:
     if isinstance(model, Graph):
         if inputs is not None or setup.precision is not None or setup.layout is not None:
             raise TilewaveError(
                 "a Graph has its inputs, precision and layout fixed: pass them to tilewave.trace instead"
             )
+        if usage.optimizer or (usage.train and model.phases is None):
+            raise TilewaveError("a Graph has its operators fixed: pass train and optimizer to tilewave.trace instead")
+        check_options(setup, Usage(train=model.phases is not None))
         return fold_batch_norms(model) if setup.fold_bn else model
     if isinstance(model, str | os.PathLike):
         raise TilewaveError(f"this version reads no model files or names, got {str(model)!r}. Pass a torch.nn.Module")
@@ -74,25 +77,25 @@ def whole_graph(model: Any, inputs: Any, setup: Setup, mode: str) -> Graph:
         odd = next(block for block in model if not isinstance(block, functools.partial))
         what = f"{odd.__name__}: write partial({odd.__name__})" if isinstance(odd, type) else f"a {type(odd).__name__}"
         raise TilewaveError(f"expected a torch.nn.Module or a list of functools.partial, got a list with {what}")
-    return trace(build_sequence(model) if is_block_list(model) else model, inputs, mode=mode, **setup._asdict())
+    return trace(build_sequence(model) if is_block_list(model) else model, inputs, **setup._asdict(), **usage._asdict())
 
 
 class Chains:
     """Traces candidates that are given at one time. Their links go to a cache that outlives it."""
 
-    def __init__(self, cache: LinkCache, setup: Setup, mode: str) -> None:
-        self._cache, self._setup, self._mode = cache, setup, mode
+    def __init__(self, cache: LinkCache, setup: Setup, usage: Usage) -> None:
+        self._cache, self._setup, self._usage = cache, setup, usage
         self._keys: BlockKeys | None = None
 
     def of(self, model: Any, inputs: Any) -> Chain:
         """Where blocks traced apart might differ from their sequence, or fail, the sequence is traced whole."""
-        if is_block_list(model) and (source := _source_key(inputs)):
+        if is_block_list(model) and not self._usage.train and (source := _source_key(inputs)):
             try:
                 if chain := self._by_blocks(model, inputs, source):
                     return chain
             except TilewaveError:
                 pass
-        return (Link(whole_graph(model, inputs, self._setup, self._mode)),)
+        return (Link(whole_graph(model, inputs, self._setup, self._usage)),)
 
     def _by_blocks(self, factories: Sequence[Any], inputs: Any, source: Hashable) -> Chain | None:
         if self._keys is None:
@@ -107,12 +110,12 @@ class Chains:
         pieces: list[Piece] = []
 
         def link_of(start: int, stop: int) -> Link:
-            before = pieces[-1].handover if pieces else source, setup, self._mode, block_keys.switches
+            before = pieces[-1].handover if pieces else source, setup, self._usage.mode, block_keys.switches
             if link := links.get((before, *keys[start:stop])):
                 return link
             run = factories[start:stop]
             state = block_keys.snapshot(run)
-            link = _traced(run, before[0] if pieces else inputs, setup, self._mode, state.tensors)
+            link = _traced(run, before[0] if pieces else inputs, setup, self._usage.mode, state.tensors)
             if block_keys.learn_counters(run, state):
                 keys[:] = map(block_keys.of, factories)
             if all(keys[start:stop]):

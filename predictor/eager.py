@@ -1,7 +1,10 @@
 """Predicts a plain call, from the GPU's times and what the host must do to issue the operators."""
 
 import functools
+import os
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +14,9 @@ from ..features.hardware import Floats
 from ..features.host import host_features
 from ..graph.graph import Graph
 from ..graph.op import Op
-from ..models import store
+from ..models import host_file, store
 from ..models.host import HostModel
+from ..models.model import Model
 from ..models.op_rows import OpRow
 
 
@@ -28,6 +32,24 @@ def typical_host() -> HostModel:
     if host := store.load(store.BUNDLED).host:
         return host
     raise TilewaveError("this model cannot predict eager calls: it has no host costs")
+
+
+def host_of(model: Model, calibration: Path | None) -> HostModel:
+    """Costs that a calibration or a model lacks, such as those of training, are the typical host's."""
+    host, typical = host_file.load(calibration) if calibration else model.host, typical_host()
+    return replace(host, costs_us=typical.costs_us | host.costs_us) if host else typical
+
+
+def calibration_path(host: str | os.PathLike[str] | None) -> Path | None:
+    """Return the file that a `host` argument stands for, or None for the typical host."""
+    if host is None:
+        return path if (path := host_file.default_path()).is_file() else None
+    if not isinstance(host, str | os.PathLike):
+        raise TilewaveError(f"host must be 'typical' or a calibration file, got a {type(host).__name__}")
+    if host == "typical":
+        return None
+    host_file.load(Path(host))  # A file that was asked for by name fails at once.
+    return Path(host).resolve()
 
 
 def issue_times(graph: Graph, rows: Mapping[Op, OpRow], host: HostModel) -> Floats:

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import cast
 
 from ..features.hardware import Floats
@@ -14,7 +15,7 @@ from ..models.op_rows import BASES, OpRow, op_rows
 from ..models.operator_model import predict_alone
 from .caches import Cache
 from .chains import Chain, named_nodes
-from .eager import eager_times, issue_times, typical_host
+from .eager import eager_times, host_of, issue_times
 from .footprint import Footprint, footprint, peak_bytes
 from .result import Layer, Prediction, with_late_layers
 
@@ -30,9 +31,13 @@ _GAPS = {
 
 
 class Engine:
-    def __init__(self, model: Model, target: Target) -> None:
-        self.model, self.target = model, target
+    def __init__(self, model: Model, target: Target, calibration: Path | None = None) -> None:
+        self.model, self.target, self.calibration = model, target, calibration
         self._rows: Cache[OpRow] = Cache(_MAX_CACHED_OPS)
+
+    @functools.cached_property
+    def host(self) -> HostModel:
+        return host_of(self.model, self.calibration)
 
     def rows(self, ops: Iterable[Op]) -> dict[Op, OpRow]:
         """Predict each operator as if it ran alone."""
@@ -46,7 +51,7 @@ class Engine:
 
     def predict(self, chains: Sequence[Chain], mode: str) -> list[Prediction]:
         """The links must have been traced for this mode."""
-        host = (self.model.host or typical_host()) if mode == "eager" else None
+        host = self.host if mode == "eager" else None
         new = dict.fromkeys(link for chain in chains for link in chain if link.part is None)
         rows = self.rows(node.op for link in new for node in link.graph.nodes)
         for link in new:
@@ -63,7 +68,7 @@ class Engine:
 
     def _times(self, chains: Sequence[Chain]) -> tuple[Batch, NetworkTimes]:
         batch = join(cast("list[list[Part]]", [[link.part for link in chain] for chain in chains]))
-        return batch, self.model.network_times(batch, self.target)
+        return batch, self.model.network_times(batch, self.target, _is_step(chains[0]))
 
     def _predict_group(self, chains: Sequence[Chain], host: HostModel | None) -> Iterator[Prediction]:
         batch, times = self._times(chains)
@@ -91,10 +96,17 @@ class Engine:
         return _layers(chain, times.nodes_us, batch.numbers["basis"].tolist(), ms)
 
 
+def _is_step(chain: Chain) -> bool:
+    return chain[0].graph.phases is not None  # A training step is always one link.
+
+
 def _groups(chains: Sequence[Chain], sizes: Sequence[int]) -> Iterator[list[Chain]]:
     group: list[Chain] = []
     nodes = 0
     for chain, size in zip(chains, sizes, strict=True):
+        if group and _is_step(chain) != _is_step(group[0]):  # Each has its own GNN.
+            yield group
+            group, nodes = [], 0
         group += [chain] if size else []
         nodes += size
         if nodes >= _BATCH_NODES:
@@ -107,8 +119,8 @@ def _groups(chains: Sequence[Chain], sizes: Sequence[int]) -> Iterator[list[Chai
 def _layers(chain: Chain, nodes_us: Floats, bases: list[int], ms: float) -> tuple[Layer, ...]:
     """The graph's own launch is spread over the layers, so that they add up to the total."""
     times_us = (nodes_us * (ms * 1e3 / nodes_us.sum())).tolist()
-    rows = zip(named_nodes(chain), times_us, bases, strict=True)
-    return tuple([Layer(module, node.op, us, BASES[basis]) for (module, node), us, basis in rows])
+    rows = zip(named_nodes(chain), times_us, bases, map(chain[0].graph.phase_of, range(len(bases))), strict=True)
+    return tuple([Layer(module, node.op, us, BASES[basis], phase) for (module, node), us, basis, phase in rows])
 
 
 def _peak_mib(chain: Chain) -> float:

@@ -7,7 +7,7 @@ from ..graph.options import check_settings
 from .predictor import Predictor
 from .result import checked_budget
 
-_OPTIONS = ("precision", "layout", "mode", "train", "strict", "fold_bn")
+_OPTIONS = ("precision", "layout", "mode", "train", "strict", "fold_bn", "optimizer")
 _EXCESS = "latency_over_budget_ms"
 
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
-from ..errors import TilewaveError, check_choice
-from ..graph.options import MODES, Setup, check_settings
+from ..errors import TilewaveError
+from ..graph.options import Setup, Usage, check_options
 from ..models import store
 from .chains import Chain, Chains, LinkCache, is_block_list
+from .eager import calibration_path
 from .engine import Engine
 from .result import Prediction
 
@@ -20,13 +21,17 @@ _WINDOW = 500  # Candidates whose traces are held at once.
 class Predictor:
     """Predicts latency on one GPU: a bundled one by name, or one that you trained by its folder.
 
+    `host` decides plain calls: "typical", or a file from `tilewave calibrate --host`. Left out, it is this machine's
+    calibration if it has one.
+
     Threads can share it, and it can be handed to worker processes.
     """
 
-    def __init__(self, gpu: str | os.PathLike[str] = "h200") -> None:
+    def __init__(self, gpu: str | os.PathLike[str] = "h200", *, host: str | os.PathLike[str] | None = None) -> None:
         folder, model, self.gpu = store.locate(Path(gpu) if isinstance(gpu, os.PathLike) else gpu)
         self._source = self.gpu if folder == store.BUNDLED else folder.resolve() / self.gpu
-        self._engine = Engine(model, model.targets[self.gpu])
+        self._calibration = calibration_path(host)
+        self._engine = Engine(model, model.targets[self.gpu], self._calibration)
         self._links = LinkCache()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -35,7 +40,7 @@ class Predictor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        Predictor.__init__(self, self._source)
+        Predictor.__init__(self, self._source, host=state.get("_calibration") or "typical")
 
     def __repr__(self) -> str:
         return f"Predictor({self.gpu!r})"
@@ -51,19 +56,23 @@ class Predictor:
         train: bool = False,
         strict: bool = False,
         fold_bn: bool = False,
+        optimizer: str | None = None,
     ) -> Prediction:
-        """Return the time and peak memory of one call of `model` in eval mode.
+        """Return the time and peak memory of one call of `model` in eval mode, or of one training step.
 
         model: an `nn.Module` on any device, a `Graph`, or a list of `functools.partial` blocks to run in sequence.
         inputs: a tensor, a tuple of arguments, a dict of keyword arguments, or a shape such as (32, 3, 224, 224).
         precision: fp32, tf32, strict-fp32, fp16, bf16, amp-fp16 or amp-bf16. Left out, it is as the model stands.
         layout: nchw or nhwc. Left out, it is as the model stands.
-        mode: graph for the GPU's time, as under a CUDA graph, or eager for a plain call on a typical host.
+        mode: graph for the GPU's time, as under a CUDA graph, or eager for a plain call.
+        train: predict forward in train mode, the mean of the first output as the loss, and backward.
         strict: raise rather than guess at an operator that has no model.
         fold_bn: predict the network with each batch norm folded into the convolution before it.
+        optimizer: sgd (with momentum) or adamw, to add its step to a training step.
         """
-        _check_options(precision, layout, mode, train)
-        chain = Chains(self._links, Setup(precision, layout, bool(fold_bn)), mode).of(model, inputs)
+        setup, usage = Setup(precision, layout, bool(fold_bn)), Usage(mode, bool(train), optimizer)
+        check_options(setup, usage)
+        chain = Chains(self._links, setup, usage).of(model, inputs)
         return _checked(self._engine.predict([chain], mode)[0], strict)
 
     def predict_many(
@@ -77,17 +86,19 @@ class Predictor:
         train: bool = False,
         strict: bool = False,
         fold_bn: bool = False,
+        optimizer: str | None = None,
     ) -> Sequence[Prediction]:
         """Predict each candidate as `predict` does, in batches. `inputs` may be a list with a shape for each."""
-        _check_options(precision, layout, mode, train)
+        setup, usage = Setup(precision, layout, bool(fold_bn)), Usage(mode, bool(train), optimizer)
+        check_options(setup, usage)
         if not isinstance(candidates, Iterable) or isinstance(candidates, str) or hasattr(candidates, "forward"):
             raise TilewaveError(f"predict_many takes a list of models, not a {type(candidates).__name__}")
         if is_block_list(candidates):
             raise TilewaveError("predict_many takes a list of models, but this is one list of blocks. Use predict")
-        setup, pairs = Setup(precision, layout, bool(fold_bn)), _with_inputs(candidates, inputs)
+        pairs = _with_inputs(candidates, inputs)
         lazy = not isinstance(candidates, list | tuple)  # A generator may change what its blocks read.
         predictions: list[Prediction] = []
-        while chains := self._trace_window(pairs, len(predictions), setup, mode, lazy):
+        while chains := self._trace_window(pairs, len(predictions), setup, usage, lazy):
             for prediction in self._engine.predict(chains, mode):
                 try:
                     predictions.append(_checked(prediction, strict))
@@ -96,23 +107,16 @@ class Predictor:
         return predictions
 
     def _trace_window(
-        self, pairs: Iterator[tuple[Any, Any]], done: int, setup: Setup, mode: str, lazy: bool
+        self, pairs: Iterator[tuple[Any, Any]], done: int, setup: Setup, usage: Usage, lazy: bool
     ) -> list[Chain]:
         chains: list[Chain] = []
-        tracer = Chains(self._links, setup, mode)
+        tracer = Chains(self._links, setup, usage)
         for model, inputs in itertools.islice(pairs, _WINDOW):
             try:
-                chains.append((Chains(self._links, setup, mode) if lazy else tracer).of(model, inputs))
+                chains.append((Chains(self._links, setup, usage) if lazy else tracer).of(model, inputs))
             except TilewaveError as error:
                 raise TilewaveError(f"candidate {done + len(chains)}: {error}") from error
         return chains
-
-
-def _check_options(precision: str | None, layout: str | None, mode: str, train: bool) -> None:
-    check_settings(precision, layout)
-    check_choice("mode", mode, MODES)
-    if train:
-        raise TilewaveError("this version cannot predict training steps")
 
 
 def _with_inputs(candidates: Iterable[Any], inputs: Any) -> Iterator[tuple[Any, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from ..errors import TilewaveError
+from ..graph.graph import Phase
 from ..graph.op import Op
 from ..models.operator_model import Basis
 
@@ -18,6 +19,7 @@ class Layer:
     op: Op
     us: float
     basis: Basis  # "learned", "extrapolated" beyond the training data, or "guessed" from memory traffic.
+    phase: Phase = "forward"  # Or "backward" or "optimizer", in a training step.
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,22 @@ class Prediction:
     layers: tuple[Layer, ...] = field(repr=False)  # In launch order. They add up to `ms`.
     warnings: tuple[str, ...]
     peak_mib: float = 0.0  # Weights, inputs, and the most that the call allocates at once.
+
+    @property
+    def forward_ms(self) -> float:
+        """With `backward_ms` and `optimizer_ms` it adds up to `ms`."""
+        return self._phase_ms("forward")
+
+    @property
+    def backward_ms(self) -> float:
+        return self._phase_ms("backward")
+
+    @property
+    def optimizer_ms(self) -> float:
+        return self._phase_ms("optimizer")
+
+    def _phase_ms(self, phase: Phase) -> float:
+        return sum(layer.us for layer in self.layers if layer.phase == phase) / 1e3
 
     def fits(self, budget_ms: float) -> bool:
         """Whether the upper bound keeps the budget. A search that asks `ms` picks what the model flatters."""
@@ -61,13 +79,13 @@ def checked_budget(budget_ms: float) -> float:
 
 def as_record(prediction: Prediction) -> dict[str, Any]:
     layers = [
-        {"module": layer.module, "op": str(layer.op), "kind": layer.op.kind, "us": layer.us, "basis": layer.basis}
+        {"module": layer.module, "op": str(layer.op), "kind": layer.op.kind}
+        | {"us": layer.us, "basis": layer.basis, "phase": layer.phase}
         for layer in prediction.layers
     ]
-    bounds = {
-        "ms": prediction.ms,
-        "low_ms": prediction.low_ms,
-        "high_ms": prediction.high_ms,
-        "peak_mib": prediction.peak_mib,
-    }
-    return bounds | {"warnings": list(prediction.warnings), "layers": layers}
+    return figures(prediction) | {"warnings": list(prediction.warnings), "layers": layers}
+
+
+def figures(prediction: Prediction) -> dict[str, float]:
+    names = "ms", "low_ms", "high_ms", "forward_ms", "backward_ms", "optimizer_ms", "peak_mib"
+    return {name: getattr(prediction, name) for name in names}

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..collect.bench import Bench
+from ..collect.bench import Bench, plain_calls_us
 from ..collect.device import Device
 from ..collect.timers import timer_for
 from ..errors import TilewaveError, first_line
 from ..graph.fold import fold_batch_norms
-from ..graph.options import precision_named
+from ..graph.options import Setup, Usage, precision_named
 from ..graph.pytorch.fold_modules import folded_copy
 from ..graph.pytorch.trace import trace_call
 from ..models import store
@@ -29,6 +29,7 @@ class Comparison(NamedTuple):
     gpu: str | None  # The GPU that the prediction is for; None if there is no model of this device.
     prediction: Prediction | None
     warnings: list[str]
+    predicted_eager_ms: float | None = None
 
 
 def measure(
@@ -40,14 +41,21 @@ def measure(
     device: str,
     gpu: str | None,
     fold_bn: bool = False,
+    train: bool = False,
+    optimizer: str | None = None,
+    host: str | None = None,
 ) -> Comparison:
     """`gpu` names the model to predict with. Left out, it is the bundled model of this device, if there is one."""
     hardware = Device(device)
     described = hardware.describe()
     if gpu is None and described.key in store.load(store.BUNDLED).targets:
         gpu = described.key
-    predictor = Predictor(gpu) if gpu else None
-    traced = trace_call(model, inputs, precision, layout)
+    predictor = Predictor(gpu, host=host) if gpu else None
+    usage, eager_ms = Usage(train=train, optimizer=optimizer), None
+    traced = trace_call(model, inputs, precision, layout, usage)
+    if predictor:
+        given = Setup(precision, layout, fold_bn)._asdict() | usage._replace(mode="eager")._asdict()
+        eager_ms = predictor.predict(model, inputs, **given).ms
     graph, arguments = traced.graph, traced.arguments
     if fold_bn:
         graph, model = fold_batch_norms(graph), folded_copy(model, traced)
@@ -60,10 +68,11 @@ def measure(
     try:
         with torch.no_grad():
             bench = Bench(timer_for(hardware.torch))
-            prepared = bench.prepare_network(model, arguments, precision_named(precision), layout)
+            prepared = bench.prepare_network(model, arguments, precision_named(precision), layout, usage=usage)
             row = min((bench.time(prepared) for _ in range(_ROUNDS)), key=lambda row: row["graph_us"])
+            [row["eager_us"]] = plain_calls_us([prepared], bench.timer)
     except RuntimeError as error:
         raise TilewaveError(f"cannot time the model on {described.name}: {first_line(error)}") from error
     peak_mib = row["peak_bytes"] and row["peak_bytes"] / 2**20
     times = row["graph_us"] / 1e3, row["spread"], row["eager_us"] / 1e3, peak_mib
-    return Comparison(described.name, *times, predictor.gpu if predictor else None, prediction, warnings)
+    return Comparison(described.name, *times, predictor.gpu if predictor else None, prediction, warnings, eager_ms)

@@ -28,7 +28,8 @@ class _Call(nn.Module):
         result = self.function()
         if torch.is_grad_enabled() and (first := tensors_in(result)[0]).requires_grad:
             # In a network a gradient mostly arrives in the memory order of its tensor, which a loss would not give it.
-            first.register_hook(lambda _, spec=spec_of(torch.empty_like(first)): meta_tensor(spec))  # type: ignore[no-untyped-call]
+            spec = spec_of(torch.empty_like(first))
+            first.register_hook(lambda _: meta_tensor(spec))  # type: ignore[no-untyped-call]
         return result
 
 

@@ -1,0 +1,76 @@
+"""Fits this machine's costs of issuing operators, from plain calls of a few small networks."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..collect.bench import Bench, plain_calls_us
+from ..collect.device import Device
+from ..collect.timers import timer_for
+from ..errors import TilewaveError, first_line
+from ..graph.zoo.recipe import Recipe
+from ..models import host_file, store
+from ..models.host import HostModel
+from ..models.host_fit import Timed, adapt_host, timed
+from ..models.operator_model import predict_alone
+from ..predictor.eager import typical_host
+
+# Small enough that the GPU waits for the host. None of these settings makes cuDNN compile a convolution.
+_NETWORKS = (
+    Recipe("torchvision", "resnet18", 2, 64, "fp32", "nchw"),
+    Recipe("torchvision", "resnet18", 2, 64, "amp-fp16", "nhwc"),
+    Recipe("torchvision", "mobilenet_v3_small", 2, 64, "fp32", "nchw"),
+    Recipe("torchvision", "squeezenet1_1", 2, 64, "fp16", "nchw"),
+    Recipe("torchvision", "convnext_tiny", 2, 32, "amp-fp16", "nchw"),
+    Recipe("generated", "text_encoder", 1, 16, "fp32", "nchw", seed=1),
+    Recipe("generated", "text_decoder", 1, 16, "fp32", "nchw", seed=1),
+    Recipe("generated", "unet", 2, 64, "fp32", "nchw", seed=1),
+)
+_OPTIMIZERS = ("sgd", None, "adamw", None)
+PROBES = (
+    *_NETWORKS,
+    *(recipe._replace(train=True, optimizer=_OPTIMIZERS[index % 4]) for index, recipe in enumerate(_NETWORKS)),
+)
+
+
+class Calibration(NamedTuple):
+    path: Path
+    slowness: float  # Against the typical host.
+    error: float  # On the networks that it was fitted to.
+
+
+def calibrate_host(device: str, out: Path | None) -> Calibration:
+    hardware = Device(device)
+    if hardware.torch.type == "cpu" and out is None:
+        raise TilewaveError("the CPU only rehearses a calibration, so name a file for it with --out")
+    path = out or host_file.default_path()
+    host_file.check_replaceable(path)
+    networks = time_networks(PROBES, hardware)
+    typical = typical_host()
+    host = adapt_host(typical, networks)
+    host_file.save(host, path, {"gpu": hardware.describe().name, "torch": str(torch.__version__)})
+    ratios = [host.issue_us(net.features).sum() / typical.issue_us(net.features).sum() for net in networks]
+    return Calibration(path, float(np.median(ratios)), mean_error(host, networks))
+
+
+def mean_error(host: HostModel, networks: Sequence[Timed]) -> float:
+    return float(np.mean([abs(net.predicted_us(host) / net.eager_us - 1) for net in networks]))
+
+
+def time_networks(recipes: Sequence[Recipe], hardware: Device) -> list[Timed]:
+    """The bundled model only shares each network's measured GPU time out among its operators, so any GPU will do."""
+    try:
+        with torch.no_grad():
+            bench = Bench(timer_for(hardware.torch))
+            prepared = [bench.prepare(recipe) for recipe in recipes]
+            graphs_us = [bench.time(network)["graph_us"] for network in prepared]
+            eager_us = list(plain_calls_us(prepared, bench.timer))
+    except RuntimeError as error:
+        raise TilewaveError(f"cannot time a network on {hardware.describe().name}: {first_line(error)}") from error
+    model, graphs = store.load(store.BUNDLED), [recipe.trace() for recipe in recipes]
+    gpu = next(iter(model.targets.values())).gpu
+    alone = predict_alone(model.kinds, [node.op for graph in graphs for node in graph.nodes], gpu)
+    return [timed(graph, alone, *times) for graph, *times in zip(graphs, graphs_us, eager_us, strict=True)]
