@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
@@ -54,7 +55,7 @@ def save(dataset: Dataset, folder: Path, *, level: int = 9) -> None:
     header = {"format": FORMAT_VERSION, "runs": [run.to_record() for run in dataset.runs.values()]}
     for name, table in reversed(dataset.tables.items()):  # The format of `ops` says which tables to expect.
         sink = pa.BufferOutputStream()
-        labelled = table.replace_schema_metadata({"tilewave": json.dumps(header)})
+        labelled = (_by_kernels(table) if name == "ops" else table).replace_schema_metadata({"tilewave": json.dumps(header)})
         pq.write_table(
             labelled,
             sink,
@@ -65,6 +66,15 @@ def save(dataset: Dataset, folder: Path, *, level: int = 9) -> None:
             write_page_checksum=True,
         )
         write_atomically(folder / f"{name}.parquet", sink.getvalue().to_pybytes())
+
+
+def _by_kernels(ops: pa.Table) -> pa.Table:
+    """Rows that launch the same kernels pack a sixth smaller side by side. Loading sorts them by item again."""
+    if not len(ops):
+        return ops
+    launches = ops["kernels"].combine_chunks()
+    names = pa.ListArray.from_arrays(launches.offsets, launches.values.field("name"))
+    return ops.take(pc.sort_indices(pc.binary_join(names, "\n")))
 
 
 @contextlib.contextmanager
