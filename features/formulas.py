@@ -71,7 +71,9 @@ def _elementwise(op: Op) -> Row:
 def _batch_norm(op: Op) -> Row:
     weight = op.args[1]
     row = {"parameter_bytes": weight.item_bytes if weight else 0, "training": op.args[5], "flops": 4 * op.args[0].numel}
-    return _first(op) | row | {"x_rows": op.args[0].numel // op.args[0].shape[1]}
+    channels = op.args[0].shape[1]  # In training, the NCHW kernels give each channel one block.
+    row |= {"rows": channels, "row_bytes": op.args[0].nbytes / channels}
+    return _first(op) | row | {"x_rows": op.args[0].numel // channels}
 
 
 def _rows(op: Op, width: int) -> Row:

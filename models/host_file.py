@@ -1,7 +1,6 @@
 """A calibrated host's costs on disk, as one JSON file."""
 
 import json
-import math
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +11,7 @@ from .host import HostModel
 
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20
+_MAX_VALUE = 1e9  # Far beyond any host, and far from overflowing a prediction.
 
 
 def default_path() -> Path:
@@ -28,10 +28,12 @@ def check_replaceable(path: Path) -> None:
     except OSError as error:
         raise TilewaveError(f"cannot write {path}: {error.strerror}") from error
     except TilewaveError as error:
-        raise TilewaveError(f"{path} exists and is not a host calibration: choose another --out") from error
+        raise TilewaveError(
+            f"{path} is no host calibration that this tilewave can read: choose another --out"
+        ) from error
 
 
-def save(host: HostModel, path: Path, conditions: dict[str, str]) -> None:
+def save(host: HostModel, path: Path, conditions: dict[str, object]) -> None:
     record = {"tilewave_host": FORMAT_VERSION, "conditions": conditions, **asdict(host)}
     write_atomically(path, json.dumps(record, indent=1).encode() + b"\n")
 
@@ -45,9 +47,9 @@ def load(path: Path) -> HostModel:
         costs_us = {str(name): float(us) for name, us in record["costs_us"].items()}
         host = HostModel(costs_us, *(float(record[name]) for name in ("gap_us", "fixed_us", "spread")))
         if not all(
-            0 <= value < math.inf for value in (*costs_us.values(), host.gap_us, host.fixed_us, host.spread - 1)
+            0 <= value < _MAX_VALUE for value in (*costs_us.values(), host.gap_us, host.fixed_us, host.spread - 1)
         ):
-            raise ValueError("a cost is negative or not finite, or the spread is below one")
+            raise ValueError("a cost is negative or far too large, or the spread is below one")
     except (OSError, ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise TilewaveError(
             f"cannot read the host calibration {path}: {first_line(error)}. Run: tilewave calibrate --host"

@@ -14,15 +14,19 @@ from ..features.hardware import Floats
 if TYPE_CHECKING:
     import xgboost
 
+_LEAF_STEP = 2**-12  # Leaves add up to a log, so 300 such roundings move a result by about 0.1%.
+
 
 def pack_booster(booster: "xgboost.Booster") -> bytes:
-    """Drop the training statistics of each node, which take space and play no part in predicting."""
+    """Drop the training statistics of each node, which play no part in predicting, and round the leaves."""
     import xgboost
 
     document = json.loads(booster.save_raw("json"))
     for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
         tree |= {name: [0.0] * len(tree[name]) for name in ("base_weights", "loss_changes", "sum_hessian")}
-    return lzma.compress(xgboost.Booster(model_file=bytearray(json.dumps(document).encode())).save_raw("ubj"), preset=3)
+        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        tree["split_conditions"] = [value if left >= 0 else round(value / _LEAF_STEP) * _LEAF_STEP for value, left in nodes]
+    return lzma.compress(xgboost.Booster(model_file=bytearray(json.dumps(document).encode())).save_raw("ubj"), preset=6)
 
 
 def unpack_booster(content: bytes) -> "xgboost.Booster":

@@ -51,7 +51,8 @@ def calibrate_host(device: str, out: Path | None) -> Calibration:
     networks = time_networks(PROBES, hardware)
     typical = typical_host()
     host = adapt_host(typical, networks)
-    host_file.save(host, path, {"gpu": hardware.describe().name, "torch": str(torch.__version__)})
+    times_us = [(round(float(network.gpu_us.sum())), round(network.eager_us)) for network in networks]
+    host_file.save(host, path, {"gpu": hardware.describe().name, "torch": torch.__version__, "times_us": times_us})
     ratios = [host.issue_us(net.features).sum() / typical.issue_us(net.features).sum() for net in networks]
     return Calibration(path, float(np.median(ratios)), mean_error(host, networks))
 

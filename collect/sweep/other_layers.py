@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import draws
 from .layers import Setting
@@ -236,9 +237,9 @@ def recurrent(rng: random.Random, setting: Setting) -> Any:
     kind = draws.weighted(rng, {torch.nn.LSTM: 6, torch.nn.GRU: 3, torch.nn.RNN: 1})
     x = setting.tensor(draws.batch(rng), draws.width(rng, 8, 256), draws.width(rng, 16, 1024))
     options: dict[str, Any] = {"batch_first": rng.random() < 0.7, "bidirectional": rng.random() < 0.35}
-    layer = kind(
-        x.shape[2], draws.width(rng, 32, 1536), rng.choice((1, 1, 2, 2, 3, 4)), device="meta", dtype=x.dtype, **options
-    )
+    hidden, layers = draws.width(rng, 32, 1536), rng.choice((1, 1, 2, 2, 3, 4))
+    with _disable_current_modes():  # Drawing the weights is no part of the layer.
+        layer = kind(x.shape[2], hidden, layers, device="meta", dtype=x.dtype, **options)
     return layer.train(setting.train)(x if layer.batch_first else x.transpose(0, 1).contiguous())
 
 
