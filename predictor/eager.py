@@ -34,22 +34,23 @@ def typical_host() -> HostModel:
     raise TilewaveError("this model cannot predict eager calls: it has no host costs")
 
 
-def host_of(model: Model, calibration: Path | None) -> HostModel:
+def host_of(model: Model, calibration: HostModel | Path | None) -> HostModel:
     """Costs that a calibration or a model lacks, such as those of training, are the typical host's."""
-    host, typical = host_file.load(calibration) if calibration else model.host, typical_host()
+    host = host_file.load(calibration) if isinstance(calibration, Path) else calibration or model.host
+    typical = typical_host()
     return replace(host, costs_us=typical.costs_us | host.costs_us) if host else typical
 
 
-def calibration_path(host: str | os.PathLike[str] | None) -> Path | None:
-    """Return the file that a `host` argument stands for, or None for the typical host."""
+def calibration_of(host: str | os.PathLike[str] | None) -> HostModel | Path | None:
+    """None is the typical host. A named file is read at once, and this machine's only for a plain call."""
     if host is None:
-        return path if (path := host_file.default_path()).is_file() else None
+        try:
+            return path if (path := host_file.default_path()).is_file() else None
+        except (OSError, RuntimeError):  # The user has no home, or may not look into it.
+            return None
     if not isinstance(host, str | os.PathLike):
         raise TilewaveError(f"host must be 'typical' or a calibration file, got a {type(host).__name__}")
-    if host == "typical":
-        return None
-    host_file.load(Path(host))  # A file that was asked for by name fails at once.
-    return Path(host).resolve()
+    return None if host == "typical" else host_file.load(Path(host))
 
 
 def issue_times(graph: Graph, rows: Mapping[Op, OpRow], host: HostModel) -> Floats:

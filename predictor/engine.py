@@ -31,7 +31,7 @@ _GAPS = {
 
 
 class Engine:
-    def __init__(self, model: Model, target: Target, calibration: Path | None = None) -> None:
+    def __init__(self, model: Model, target: Target, calibration: HostModel | Path | None = None) -> None:
         self.model, self.target, self.calibration = model, target, calibration
         self._rows: Cache[OpRow] = Cache(_MAX_CACHED_OPS)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import TilewaveError, check_choice
-from ..graph.options import check_settings
+from ..graph.options import Setup, Usage, check_options
 from .predictor import Predictor
 from .result import checked_budget
 
@@ -22,7 +22,8 @@ class LatencyObjective:
             raise TilewaveError(f"expected a tilewave.Predictor, got a {type(predictor).__name__}")
         for name in options:
             check_choice("option", name, _OPTIONS)
-        check_settings(options.get("precision"), options.get("layout"))
+        setup, usage = ({name: options[name] for name in own._fields if name in options} for own in (Setup, Usage))
+        check_options(Setup(**setup), Usage(**usage))
         self._predictor, self._inputs, self._options = predictor, inputs, options
         self.budget_ms = None if budget_ms is None else checked_budget(budget_ms)
 

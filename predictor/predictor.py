@@ -11,7 +11,7 @@ from ..errors import TilewaveError
 from ..graph.options import Setup, Usage, check_options
 from ..models import store
 from .chains import Chain, Chains, LinkCache, is_block_list
-from .eager import calibration_path
+from .eager import calibration_of
 from .engine import Engine
 from .result import Prediction
 
@@ -30,7 +30,7 @@ class Predictor:
     def __init__(self, gpu: str | os.PathLike[str] = "h200", *, host: str | os.PathLike[str] | None = None) -> None:
         folder, model, self.gpu = store.locate(Path(gpu) if isinstance(gpu, os.PathLike) else gpu)
         self._source = self.gpu if folder == store.BUNDLED else folder.resolve() / self.gpu
-        self._calibration = calibration_path(host)
+        self._calibration = calibration_of(host)
         self._engine = Engine(model, model.targets[self.gpu], self._calibration)
         self._links = LinkCache()
 
@@ -40,7 +40,8 @@ class Predictor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        Predictor.__init__(self, self._source, host=state.get("_calibration") or "typical")
+        Predictor.__init__(self, self._source, host="typical")
+        self._calibration = self._engine.calibration = state.get("_calibration")
 
     def __repr__(self) -> str:
         return f"Predictor({self.gpu!r})"

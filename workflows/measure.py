@@ -1,5 +1,6 @@
 """Times one network on this machine's GPU, beside its prediction."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from ..collect.device import Device
 from ..collect.timers import timer_for
 from ..errors import TilewaveError, first_line
 from ..graph.fold import fold_batch_norms
+from ..graph.graph import Graph
 from ..graph.options import Setup, Usage, precision_named
 from ..graph.pytorch.fold_modules import folded_copy
 from ..graph.pytorch.trace import trace_call
@@ -55,7 +57,9 @@ def measure(
     traced = trace_call(model, inputs, precision, layout, usage)
     if predictor:
         given = Setup(precision, layout, fold_bn)._asdict() | usage._replace(mode="eager")._asdict()
-        eager_ms = predictor.predict(model, inputs, **given).ms
+        predictor.predict(Graph(()), mode="eager")  # A damaged calibration must not pass unnoticed.
+        with contextlib.suppress(TilewaveError):  # Outside a graph a model may take a way that cannot be traced.
+            eager_ms = predictor.predict(model, inputs, **given).ms
     graph, arguments = traced.graph, traced.arguments
     if fold_bn:
         graph, model = fold_batch_norms(graph), folded_copy(model, traced)
