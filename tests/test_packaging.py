@@ -23,7 +23,7 @@ def test_bundled_measurements_are_package_data_and_the_extra_ones_are_not():
     folder = ROOT / "datasets"
     shipped = {path for pattern in SETUPTOOLS["package-data"]["tilewave.datasets"] for path in folder.glob(pattern)}
     assert folder / "bundled/h200/ops.parquet" in shipped
-    extra = set(folder.glob("extra/*/*.parquet"))  # Only training needs them.
+    extra = {*folder.glob("extra/*/*.parquet"), *folder.glob("training/*/*.parquet")}  # Only training needs them.
     assert extra and set(folder.rglob("*.parquet")) - shipped == extra
     assert not SETUPTOOLS["include-package-data"]
 

@@ -134,6 +134,8 @@ def test_warnings_go_to_stderr(cli):
         ("predict net.py:quits", "net.py:quits failed"),
         ("predict net.py:with_arguments --batch 4", "--batch cannot resize"),
         ("predict net.py:guessed --strict", "no model for _trilinear"),
+        ("predict net.py:empty --host nowhere.json", "cannot read the host calibration nowhere.json"),
+        ("predict net.py:empty --train", "grad"),
         ("measure net.py:empty --device gpu", "unknown device 'gpu'"),
         ("evaluate --plot errors.jpg", "Choose from: .png, .svg, .pdf"),
         ("train nowhere", "nowhere"),

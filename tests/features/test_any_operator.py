@@ -9,10 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import tilewave
 from tilewave.features.table import feature_table
-from tilewave.graph.kinds import KINDS
+from tilewave.graph.kinds import KINDS, UNKNOWN
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "fixtures" / "gpu_traces.py"))
 Net = SCRIPT["Net"]
@@ -80,6 +81,38 @@ x.frexp()
 """
 EXPRESSIONS = [call.strip() for line in CALLS.strip().splitlines() for call in line.split(";")]
 
+# These run as a training step, in which every float tensor is a parameter. `b` is a 6x8 mask.
+STEP_CALLS = """
+s * s; s.softmax(0); s.log_softmax(-1); s.expand(4, 5) + 1; x.softmax(1); x.half().softmax(1, dtype=torch.float32)
+e.sum() + s; e.T @ e; torch.cat([e, m]); torch.cat([e.softmax(1), m]); F.pad(e, (0, 0, 1, 1)); m[i[:0]].sum() + s
+F.conv1d(m, x[0]); F.conv3d(x, x[None]); F.conv2d(x[0], x, v[:2]); F.conv2d(x, x[:, :2], groups=2)
+F.conv2d(x, x.view(8, 1, 6, 8), groups=4); F.conv2d(x, x, stride=[9], padding=[1], dilation=[1])
+F.conv2d(x, x[..., :2, :2], padding="same"); F.conv2d(x.detach(), x); F.conv2d(x, x.detach())
+F.conv2d(x.detach(), x.detach(), v[:2]); F.conv2d(x[:0], x).sum() + s; F.conv2d(x.double(), x.double())
+F.conv_transpose1d(x[0, :, :4], x[0], stride=3, output_padding=2); F.conv_transpose2d(x[:, :2], x, groups=2)
+F.conv_transpose3d(x[:1], x[None]); F.batch_norm(x, None, None, training=True); F.batch_norm(m, None, None, v, v, True)
+F.batch_norm(m, v.detach(), v.detach()); F.batch_norm(m.detach(), None, None, None, v, True); F.instance_norm(x)
+F.layer_norm(v, (8,)); F.layer_norm(x, x.shape); F.layer_norm(m, (8,), None, v); F.layer_norm(m.detach(), (8,), v)
+F.layer_norm(e, (8,), v).sum() + s; F.rms_norm(x, (6, 8)); F.rms_norm(x.detach(), (8,), v); F.group_norm(m, 2)
+F.group_norm(x, 1, v[:4]); F.group_norm(x.detach(), 2, v[:4], v[:4]); F.max_pool1d(m, 2); F.max_pool2d(x, [2], [])
+F.max_pool3d(x, 2); F.avg_pool2d(x[0], 3, 2, 1); F.avg_pool3d(x, [2]); F.adaptive_avg_pool2d(x, 20)
+F.adaptive_max_pool3d(x, 2); F.interpolate(x, 1); F.interpolate(x[0], 9, mode="linear")
+F.interpolate(x, (6, 8), mode="bicubic"); F.interpolate(x[None], 3, mode="trilinear"); F.pad(m, (1, 1), "reflect")
+F.pad(x, (1,) * 6, "replicate"); F.pad(x, (-1, 2)); F.embedding(i, m.T); F.embedding(i[0], m.T, padding_idx=0)
+F.embedding(i[:0], m.T).sum() + s; F.scaled_dot_product_attention(x, x, x, dropout_p=0.5, is_causal=True)
+F.scaled_dot_product_attention(x, x, x, m[:, :6]); F.scaled_dot_product_attention(x.detach(), x.detach(), x)
+F.scaled_dot_product_attention(x, x, x, b[:, :6]); x[:, :, :, i]; x[i % 2, i % 4]; x.index_select(-1, i)
+v.gather(-1, i); s.gather(0, i[0] * 0); m.index_put((b,), s); m.index_put((b[:, 0],), v, accumulate=True)
+m.index_put((i[:0],), v); m[b]; v.scatter(0, i, v); v.scatter(0, i, 2.0); v.scatter_add(-1, i, v); v.index_add(0, i, v)
+v * i.scatter(0, i, i); x.max(1).values; x.topk(2).values; F.cross_entropy(m.T, i % 6); F.nll_loss(v, i[0])
+F.cross_entropy(m.T, i % 6, v[:6].detach(), reduction="none"); F.cross_entropy(x, x[:, 0].long()); F.mse_loss(x, x)
+F.dropout(x); F.dropout(s); F.dropout2d(x); F.alpha_dropout(x, training=True); x * torch.rand_like(x)
+v * torch.randn(8, device=v.device); v * torch.bernoulli(v.detach()); v * torch.empty_like(v).uniform_()
+torch.normal(v.detach(), v.detach()) * v; F.glu(x); F.prelu(x, v[:4]); F.logsigmoid(x); F.gelu(x, approximate="tanh")
+"""
+STEP_EXPRESSIONS = [call.strip() for line in STEP_CALLS.strip().splitlines() for call in line.split(";")]
+SHAPES = {"x": (2, 4, 6, 8), "m": (6, 8), "v": (8,), "s": (), "e": (0, 8)}
+
 MODULES = {
     "lstm with projection": lambda: (nn.LSTM(8, 16, 2, proj_size=4, bidirectional=True), (5, 3, 8)),
     "unbatched lstm": lambda: (nn.LSTM(8, 16), (5, 8)),
@@ -98,11 +131,24 @@ def operators(graph):
     return list(dict.fromkeys(node.op for node in graph.nodes))
 
 
+def step_through(name, **options):
+    """A step with a gradient for each of a case's layers, whether or not they have weights."""
+
+    def body(m, x):
+        results = tree_leaves(m.case(x * m.scale if x.is_floating_point() else x))
+        return sum(result.float().sum() for result in results if result is not None)
+
+    case, inputs = SCRIPT["build"](name)
+    return tilewave.trace(Net(body, case=case, scale=nn.Parameter(torch.ones(()))), inputs, train=True, **options)
+
+
 @pytest.fixture(scope="module")
 def ordinary(h200):
     """The columns of each kind, from common layers."""
-    ops = [op for name in SCRIPT["CASES"] for op in operators(tilewave.trace(*SCRIPT["build"](name)))]
-    return {op.kind: list(feature_table([op], h200)) for op in ops}
+    graphs = [tilewave.trace(*SCRIPT["build"](name)) for name in SCRIPT["CASES"]]
+    graphs += [step_through(name, optimizer="sgd") for name in SCRIPT["CASES"]]
+    examples = {op.kind: op for graph in graphs for op in operators(graph)}
+    return {kind: list(feature_table([op], h200)) for kind, op in examples.items()}
 
 
 @pytest.fixture
@@ -123,7 +169,7 @@ def faults(ordinary, h200, predictor):
 
 
 def test_the_common_layers_cover_every_kind(ordinary):
-    assert set(ordinary) == set(KINDS)
+    assert set(ordinary) - {UNKNOWN} == set(KINDS)
 
 
 @pytest.mark.parametrize("name", SCRIPT["CASES"])
@@ -135,8 +181,7 @@ def test_common_layers(name, faults):
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
 @pytest.mark.parametrize("expression", EXPRESSIONS)
 def test_odd_calls(expression, faults):
-    shapes = {"x": (2, 4, 6, 8), "m": (6, 8), "v": (8,), "s": (), "e": (0, 8)}
-    tensors = {name: torch.ones(shape) for name, shape in shapes.items()} | {"i": torch.arange(8)}
+    tensors = {name: torch.ones(shape) for name, shape in SHAPES.items()} | {"i": torch.arange(8)}
     model = Net(lambda _, given: (given["v"] + 1, eval(expression, {"torch": torch, "F": F, "math": math}, given)))
     assert faults(tilewave.trace(model, (tensors,))) == []
 
@@ -144,3 +189,24 @@ def test_odd_calls(expression, faults):
 @pytest.mark.parametrize("name", MODULES)
 def test_odd_modules(name, faults):
     assert faults(tilewave.trace(*MODULES[name]())) == []
+
+
+@pytest.mark.parametrize("name", SCRIPT["CASES"])
+def test_common_layers_in_training(name, faults):
+    assert faults(step_through(name, precision="amp-bf16", layout="nhwc", optimizer="adamw")) == []
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("expression", STEP_EXPRESSIONS)
+def test_odd_calls_in_training(expression, faults):
+    def body(net, given):
+        return eval(expression, {"torch": torch, "F": F}, given | {name: getattr(net, name) for name in SHAPES})
+
+    model = Net(body, **{name: nn.Parameter(torch.ones(shape)) for name, shape in SHAPES.items()})
+    given = {"i": torch.arange(8), "b": torch.ones(6, 8, dtype=torch.bool)}
+    assert faults(tilewave.trace(model, (given,), train=True, optimizer="sgd")) == []
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_odd_modules_in_training(name, faults):
+    assert faults(tilewave.trace(*MODULES[name](), train=True, optimizer="adamw")) == []

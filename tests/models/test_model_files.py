@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -5,17 +6,22 @@ from pathlib import Path
 import pytest
 
 from tilewave import Graph, Predictor, TilewaveError
-from tilewave.graph.graph import Node
+from tilewave.graph.graph import Node, Phases
 from tilewave.graph.op import op_from_json
 from tilewave.models import evaluation, store
 
-FORMATS = {version: Path(__file__).parents[1] / "fixtures" / f"model_format_{version}" for version in (1, 2)}
+FORMATS = {version: Path(__file__).parents[1] / "fixtures" / f"model_format_{version}" for version in (1, 2, 3)}
 PINS = {version: json.loads(folder.with_suffix(".json").read_text()) for version, folder in FORMATS.items()}
+STEP_PINS = [pin for pin in PINS[3] if "phases" in pin]
+OPERATORS = {version: {"conv": 700, "matmul": 400, "batch_norm": 200, "elementwise": 300} for version in (1, 2)}
+OPERATORS[3] = {"conv": 300, "matmul": 150, "batch_norm": 60, "elementwise": 100}
+OPERATORS[3] |= {"conv_filter_grad": 200, "matmul_backward": 100, "batch_norm_training": 60}
 
 
 def predict(folder, pin=PINS[1][0], mode="graph"):
     nodes = (Node(op_from_json(op), "", tuple(reads), tuple(writes)) for op, reads, writes in pin["nodes"])
-    return Predictor(folder).predict(Graph(tuple(nodes)), mode=mode)
+    phases = Phases(*pin["phases"]) if "phases" in pin else None
+    return Predictor(folder).predict(Graph(tuple(nodes), phases=phases), mode=mode)
 
 
 @pytest.fixture
@@ -43,9 +49,9 @@ def test_a_model_of_any_format_predicts_as_when_it_was_made(version, pin):
     ]
 
 
-@pytest.mark.parametrize("pin", PINS[2])
-def test_a_format_2_model_keeps_its_workspaces_and_host_costs(pin):
-    model, p = store.load(FORMATS[2]), predict(FORMATS[2], pin, "eager")
+@pytest.mark.parametrize(("version", "pin"), [(version, pin) for version in (2, 3) for pin in PINS[version]])
+def test_a_model_since_format_2_keeps_its_workspaces_and_host_costs(version, pin):
+    model, p = store.load(FORMATS[version]), predict(FORMATS[version], pin, "eager")
     assert model.host and model.kinds["conv"].workspace
     assert (p.peak_mib, p.ms) == pytest.approx((pin["peak_mib"], pin["eager_ms"]), rel=1e-3)
 
@@ -70,18 +76,68 @@ def test_the_pins_of_format_2_depend_on_its_chooser_and_its_blend(tmp_path, kind
 def test_a_model_of_any_format_keeps_its_held_out_results(version):
     report, _ = evaluation.evaluate(FORMATS[version])
     cases = {kind: row["cases"] for kind, row in report["operators"].items()}
-    assert cases == {"conv": 700, "matmul": 400, "batch_norm": 200, "elementwise": 300}
+    assert cases == OPERATORS[version]
     facts = store.load(FORMATS[version]).targets[report["gpu"]].facts
     assert report["networks"]["all"]["error"] == pytest.approx(facts["held_out_error"], rel=1e-4)
     assert 0.9 <= report["intervals"]["covered"] <= 0.95
+    assert (report["training"] is None) == (version < 3)
+
+
+def test_training_steps_are_evaluated_apart(cli):
+    steps, facts = evaluation.evaluate(FORMATS[3])[0]["training"], store.load(FORMATS[3]).targets["h200"].facts
+    assert steps["networks"]["all"]["cases"] == facts["training_steps"]
+    assert steps["networks"]["all"]["error"] == pytest.approx(facts["held_out_step_error"], rel=1e-4)
+    assert 0.9 <= steps["intervals"]["covered"] <= 0.95
+    out = cli("evaluate", "--gpu", FORMATS[3], "--families").out
+    assert "family, in training" in out and "training steps" in out and out.count("Intervals hold") == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.update(step_context=None),
+        lambda m: m.update(step_context=m["context"]),
+        lambda m: m["gpus"]["h200"].update(step_intervals=None),
+        lambda m: m["kinds"].pop("conv_filter_grad"),
+        lambda m: m["kinds"].pop("matmul_backward"),
+        lambda m: m["kinds"].pop("batch_norm_training"),
+        lambda m: m["host"]["costs_us"].update(starts_backward=0, sgd_tensors=0, adamw_tensors=0),
+    ],
+)
+def test_each_part_for_training_moves_the_pinned_steps_and_no_other_pin(tmp_path, change):
+    def moved(pin):
+        p = predict(folder, pin)
+        found = [p.low_ms, p.ms, p.high_ms, predict(folder, pin, "eager").ms]
+        return found != pytest.approx([*pin["ms"], pin["eager_ms"]], rel=1e-3)
+
+    folder = shutil.copytree(FORMATS[3], tmp_path / "model")
+    edit_manifest(folder, change)
+    assert any(map(moved, STEP_PINS)) and not moved(PINS[3][0])
+
+
+def test_the_parts_for_training_survive_saving_and_go_with_their_model(tmp_path):
+    model = store.load(FORMATS[3])
+    store.save(model, tmp_path, {})
+    found = store.load(tmp_path)
+    assert (found.targets, found.host) == (model.targets, model.host) and found.targets["h200"].step_intervals
+    assert all(predict(tmp_path, pin) == predict(FORMATS[3], pin) for pin in STEP_PINS)
+    store.save(dataclasses.replace(model, step_context=None), tmp_path, {})
+    assert store.load(tmp_path).step_context is None and not list(tmp_path.glob("step_gnn-*"))
+
+
+def test_a_damaged_gnn_for_training_is_reported(tmp_path):
+    folder = shutil.copytree(FORMATS[3], tmp_path / "model")
+    next(folder.glob("step_gnn-*.npz")).write_bytes(b"")
+    with pytest.raises(TilewaveError, match="is damaged"):
+        predict(folder, STEP_PINS[0])
 
 
 @pytest.mark.parametrize("version", FORMATS)
 def test_a_model_with_a_gnn_survives_saving_again(version, tmp_path):
     model = store.load(FORMATS[version])
     store.save(model, tmp_path, {})
-    assert len(model.context.members) == {1: 2, 2: 1}[version]  # An ensemble, or one distilled from it.
-    assert predict(tmp_path) == predict(FORMATS[version])
+    assert len(model.context.members) == {1: 2, 2: 1, 3: 1}[version]  # An ensemble, or one distilled from it.
+    assert predict(tmp_path).ms == pytest.approx(predict(FORMATS[version]).ms, rel=5e-3)  # Saving rounds the leaves.
 
 
 def test_saving_removes_the_old_models_files_and_no_others(copy, tiny_model):

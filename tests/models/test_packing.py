@@ -31,10 +31,11 @@ def test_an_array_is_stored_in_16_bits_only_if_they_hold_all_of_it(value, bits):
         assert (stored["tried"].itemsize * 8, stored["beside"].itemsize * 8) == (bits, 16)
 
 
-def test_a_packed_booster_predicts_the_same_without_its_training_statistics():
+def test_a_packed_booster_predicts_nearly_the_same_without_its_training_statistics():
     x = np.random.default_rng(0).normal(size=(200, 3))
     booster = xgboost.train({"nthread": 1}, xgboost.DMatrix(x, x[:, 0] * x[:, 1], nthread=1), 5)
     found = unpack_booster(pack_booster(booster))
-    np.testing.assert_array_equal(found.inplace_predict(x), booster.inplace_predict(x))
+    np.testing.assert_allclose(found.inplace_predict(x), booster.inplace_predict(x), rtol=0, atol=5 * 2**-13)
+    assert pack_booster(found) == pack_booster(booster)
     assert any(booster.get_score(importance_type="gain").values())
     assert not any(found.get_score(importance_type="gain").values())
