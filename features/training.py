@@ -79,8 +79,10 @@ def optimizer(op: Op) -> Row:
 
 
 def scatter(op: Op) -> Row:
-    indices = next(tensor for tensor in op.inputs if "int" in tensor.dtype or tensor is op.inputs[-1])
     target, values = op.inputs[0], op.inputs[-1]
+    indices = next((tensor for tensor in op.inputs[1:] if "float" not in tensor.dtype), values)
+    if indices.dtype == "bool":  # A mask may select everything.
+        values = target
     moved = 2 * values.nbytes + indices.nbytes
     in_bytes = moved if op.in_place else moved + target.nbytes * (not op.name.startswith("nll_loss"))
     return describe_tensor("x", target) | {

@@ -61,7 +61,8 @@ def check_options(setup: Setup, usage: Usage) -> None:
     check_settings(setup.precision, setup.layout)
     check_choice("mode", usage.mode, MODES)
     if usage.optimizer is not None:
-        check_choice("optimizer", usage.optimizer, OPTIMIZERS)
+        named = usage.optimizer if isinstance(usage.optimizer, str) else f"{type(usage.optimizer).__name__}(...)"
+        check_choice("optimizer", named, OPTIMIZERS)
         if not usage.train:
             raise TilewaveError("an optimizer needs a training step: add train=True, or --train")
     if usage.train and setup.fold_bn:
