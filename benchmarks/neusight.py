@@ -29,7 +29,9 @@ def build(row):
     settings = dict(zip(KEYS[row["model_type"]].split(), (*sizes, row["activation"]), strict=True))
     settings |= json.loads(row["extra_config"]) | {"vocab_size": int(row["vocab"]), "attn_implementation": "eager"}
     with torch.device("meta"):
-        return getattr(transformers, row["head_class"])(transformers.AutoConfig.for_model(row["model_type"], **settings))
+        return getattr(transformers, row["head_class"])(
+            transformers.AutoConfig.for_model(row["model_type"], **settings)
+        )
 
 
 def inputs(row):
@@ -37,7 +39,9 @@ def inputs(row):
     ids = torch.ones(row["batch"], row["seq_len"], dtype=torch.int64)
     if row["mode"] == "inference":
         return {"input_ids": ids}
-    return {"input_ids": ids, "labels": ids} | ({"next_sentence_label": ids[:, 0]} if row["model_type"] == "bert" else {})
+    return {"input_ids": ids, "labels": ids} | (
+        {"next_sentence_label": ids[:, 0]} if row["model_type"] == "bert" else {}
+    )
 
 
 def main():

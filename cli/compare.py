@@ -63,19 +63,15 @@ def predict_cases(
     eager: bool = False,
 ) -> Iterator[Case]:
     """Yield a case for each batch size. Several of them take the place of the shape's first size."""
-    from ..graph.graph import Graph
     from ..graph.zoo.source import load_network, with_batch
+    from ..predictor.predictor import plain_call
 
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints must not spoil the JSON.
         network, own = load_network(source, batches[0] if len(batches) == 1 else None, shape)
         every = [with_batch(own, batch, source) for batch in batches] if len(batches) > 1 else [own]
         given = setup._asdict() | options.step_settings(usage)
         found = [predictor.predict(network, inputs, strict=strict, **given) for inputs in every]
-        plain = None
-        if eager:
-            predictor.predict(Graph(()), mode="eager")  # A damaged calibration must not pass unnoticed.
-            with contextlib.suppress(TilewaveError):  # Outside a graph a model may take a way that cannot be traced.
-                plain = predictor.predict(network, every[0], mode="eager", **given)
+        plain = plain_call(predictor, network, every[0], **given) if eager else None
     for inputs, prediction in zip(every, found, strict=True):
         yield Case(options.settings(source, inputs, setup) | given, prediction, plain)
 

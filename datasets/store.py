@@ -55,7 +55,9 @@ def save(dataset: Dataset, folder: Path, *, level: int = 9) -> None:
     header = {"format": FORMAT_VERSION, "runs": [run.to_record() for run in dataset.runs.values()]}
     for name, table in reversed(dataset.tables.items()):  # The format of `ops` says which tables to expect.
         sink = pa.BufferOutputStream()
-        labelled = (_by_kernels(table) if name == "ops" else table).replace_schema_metadata({"tilewave": json.dumps(header)})
+        labelled = (_by_kernels(table) if name == "ops" else table).replace_schema_metadata(
+            {"tilewave": json.dumps(header)}
+        )
         pq.write_table(
             labelled,
             sink,

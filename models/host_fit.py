@@ -1,6 +1,7 @@
 """Fits the host's costs to networks that were timed as plain calls."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,12 +23,13 @@ from .operator_model import Alone, predict_alone
 from .traces import Traces
 
 _ROUNDS = 12
-_PULL = 0.002
-_CALIBRATION_PULL = 0.03  # A calibration has few networks, so it stays near the typical host's proportions.
+_PULL = 0.0002
+_CALIBRATION_PULL = 0.01  # A calibration has few networks, so it stays near the typical host's proportions.
 _MIN_SPREAD = 1.25  # Even a calibrated host changes its speed from one process and minute to the next.
 _SMALL_US = 2.0  # The first guess at a cost that was not measured alone.
+_LEAST_SCALE_US = 6.0  # A cost may move by about its first guess, or by this much.
 _MIN_NETWORKS = 300
-_MAX_NETWORKS = 1500  # Of each GPU, for inference and again for training. They are plenty for fifty costs.
+_MAX_NETWORKS = 600  # Of each run. They are plenty for fifty costs.
 
 
 class Timed(NamedTuple):
@@ -43,7 +45,7 @@ class Timed(NamedTuple):
 
 
 def timed(graph: Graph, alone: Mapping[Op, Alone], graph_us: float, eager_us: float, run: str = "") -> Timed:
-    features = host_features(graph, {node.op: alone[node.op].kernel for node in graph.nodes})[:-1]
+    features = host_features(graph, alone.__getitem__)[:-1]
     us = np.array([alone[node.op].us for node in graph.nodes])
     return Timed(features, us * graph_us / us.sum(), eager_us, run)
 
@@ -87,9 +89,11 @@ def timed_networks(dataset: Dataset, kinds: Mapping[str, KindModel], seed: int) 
     """Those of transformers are left out, since their plain calls launch other operators than their graphs."""
     rows = [row for row in dataset.networks.to_pylist() if row["eager_us"] and '"transformers"' not in row["recipe"]]
     traces, graphs = Traces(), []
-    order = np.random.default_rng(seed).permutation(len(rows))
-    steps = np.array(['"train":true' in rows[index]["recipe"] for index in order], dtype=bool)
-    for index in (*order[~steps][:_MAX_NETWORKS], *order[steps][:_MAX_NETWORKS]):
+    taken: Counter[str] = Counter()
+    for index in np.random.default_rng(seed).permutation(len(rows)):
+        taken[rows[index]["run"]] += 1
+        if taken[rows[index]["run"]] > _MAX_NETWORKS:
+            continue
         try:
             graphs.append((rows[index], traces.graph(rows[index]["recipe"])))
         except TilewaveError:
@@ -116,7 +120,7 @@ def _fit(networks: Sequence[Timed], prior: Floats, pulls: Floats) -> HostModel:
 
     runs = np.unique([network.run for network in networks], return_inverse=True)[1]
     measured, slowness = np.array([network.eager_us for network in networks]), np.ones(runs.max() + 1)
-    pull = np.diag(np.sqrt(pulls * len(networks)) / np.maximum(prior, 3))
+    pull = np.diag(np.sqrt(pulls * len(networks)) / np.maximum(prior, _LEAST_SCALE_US))
     costs, weight = prior, np.ones(len(networks))
     for _ in range(_ROUNDS):
         terms = np.array([_terms(net, costs, slowness[run]) for net, run in zip(networks, runs, strict=True)])
@@ -126,7 +130,9 @@ def _fit(networks: Sequence[Timed], prior: Floats, pulls: Floats) -> HostModel:
         scale = weight / measured
         costs = nnls(np.r_[design * scale[:, None], pull], np.r_[(measured - gpu_us) * scale, pull @ prior])[0]
         host_us, predicted = counts[:, :-2] @ costs[:-2], design @ costs + gpu_us
-        weight = np.maximum(np.abs(predicted / measured - 1), 0.03) ** -0.5  # Least squares, made least absolute.
+        errors = np.maximum(np.abs(predicted / measured - 1), 0.03)
+        noise = (np.bincount(runs, errors) / np.bincount(runs))[runs] / errors.mean()  # A busy host counts for less.
+        weight = errors**-0.5 / noise  # Least squares, made least absolute.
         bound = host_us * slowness[runs] > 0.5 * predicted
         ratios = np.maximum(measured - gpu_us - counts[:, -2:] @ costs[-2:], 1) / np.maximum(host_us, 1)
         slowness = np.array(

@@ -7,11 +7,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..datasets.schema import Gpu
+from ..features.kernels import Kernel
 from ..features.table import feature_table
 from ..graph.op import Op
 from .kind_model import Estimates, KindModel
 
 Basis = Literal["learned", "extrapolated", "guessed"]
+_NO_KERNEL = Kernel("")
 _GUESS_FACTOR = 2.0  # Rare operators seldom reach the estimate's two thirds of the memory's bandwidth.
 
 
@@ -26,6 +28,7 @@ class Alone(NamedTuple):
     compute_us: float
     memory_us: float
     workspace_bytes: float = 0.0
+    route: str = ""  # The helper kernels around `kernel`.
 
 
 def learned_as(op: Op) -> str:
@@ -52,7 +55,8 @@ def predict_alone(kinds: Mapping[str, KindModel], ops: Sequence[Op], gpu: Gpu) -
         compute_us, memory_us = (columns[share] * estimate_us for share in ("compute_share", "memory_share"))
         work = columns["flops"], compute_us, memory_us, estimates.workspace_bytes
         rows = zip(*(column.tolist() for column in (*estimates[:4], *work)), strict=True)
-        for op, (us, doubt, kernel, outside, *rest) in zip(members, rows, strict=True):
+        for op, (us, doubt, kernel, outside, flops, compute, memory, workspace) in zip(members, rows, strict=True):
             basis: Basis = "guessed" if not model else "extrapolated" if outside else "learned"
-            found[op] = Alone(us, doubt, basis, model.kernels[kernel].name if model and kernel else "", *rest)
+            chosen = model.kernels[kernel] if model and kernel else _NO_KERNEL
+            found[op] = Alone(us, doubt, basis, chosen.name, flops, compute, memory, workspace, chosen.route)
     return found

@@ -25,7 +25,9 @@ def pack_booster(booster: "xgboost.Booster") -> bytes:
     for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
         tree |= {name: [0.0] * len(tree[name]) for name in ("base_weights", "loss_changes", "sum_hessian")}
         nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
-        tree["split_conditions"] = [value if left >= 0 else round(value / _LEAF_STEP) * _LEAF_STEP for value, left in nodes]
+        tree["split_conditions"] = [
+            value if left >= 0 else round(value / _LEAF_STEP) * _LEAF_STEP for value, left in nodes
+        ]
     return lzma.compress(xgboost.Booster(model_file=bytearray(json.dumps(document).encode())).save_raw("ubj"), preset=6)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..errors import TilewaveError
 from ..features.hardware import Floats
-from ..features.host import host_features
+from ..features.host import STEP_FEATURES, host_features
 from ..graph.graph import Graph
+from ..graph.kinds import KINDS
 from ..graph.op import Op
 from ..models import host_file, store
 from ..models.host import HostModel
@@ -35,10 +36,11 @@ def typical_host() -> HostModel:
 
 
 def host_of(model: Model, calibration: HostModel | Path | None) -> HostModel:
-    """Costs that a calibration or a model lacks, such as those of training, are the typical host's."""
+    """A host that has no costs for training, or for a newer kind of operator, takes the typical host's."""
     host = host_file.load(calibration) if isinstance(calibration, Path) else calibration or model.host
     typical = typical_host()
-    return replace(host, costs_us=typical.costs_us | host.costs_us) if host else typical
+    lent = {name: us for name, us in typical.costs_us.items() if name in (*KINDS, *STEP_FEATURES)}
+    return replace(host, costs_us=lent | host.costs_us) if host else typical
 
 
 def calibration_of(host: str | os.PathLike[str] | None) -> HostModel | Path | None:
@@ -54,7 +56,7 @@ def calibration_of(host: str | os.PathLike[str] | None) -> HostModel | Path | No
 
 
 def issue_times(graph: Graph, rows: Mapping[Op, OpRow], host: HostModel) -> Floats:
-    return host.issue_us(host_features(graph, {node.op: rows[node.op].alone.kernel for node in graph.nodes}))
+    return host.issue_us(host_features(graph, lambda op: rows[op].alone))
 
 
 def eager_times(links_us: list[Floats], gpu_us: Floats, bounds: tuple[float, float], host: HostModel) -> Eager:

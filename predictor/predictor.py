@@ -120,6 +120,15 @@ class Predictor:
         return chains
 
 
+def plain_call(predictor: Predictor, model: Any, inputs: Any, **options: Any) -> Prediction | None:
+    """None if the model, outside a graph, takes a way that cannot be traced. A damaged calibration still raises."""
+    _ = predictor._engine.host
+    try:
+        return predictor.predict(model, inputs, mode="eager", **options)
+    except TilewaveError:
+        return None
+
+
 def _with_inputs(candidates: Iterable[Any], inputs: Any) -> Iterator[tuple[Any, Any]]:
     if not (isinstance(inputs, list) and inputs and all(map(_is_sizes, inputs))):
         yield from zip(candidates, itertools.repeat(inputs))

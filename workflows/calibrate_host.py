@@ -24,15 +24,14 @@ _NETWORKS = (
     Recipe("torchvision", "resnet18", 2, 64, "amp-fp16", "nhwc"),
     Recipe("torchvision", "mobilenet_v3_small", 2, 64, "fp32", "nchw"),
     Recipe("torchvision", "squeezenet1_1", 2, 64, "fp16", "nchw"),
-    Recipe("torchvision", "convnext_tiny", 2, 32, "amp-fp16", "nchw"),
     Recipe("generated", "text_encoder", 1, 16, "fp32", "nchw", seed=1),
     Recipe("generated", "text_decoder", 1, 16, "fp32", "nchw", seed=1),
     Recipe("generated", "unet", 2, 64, "fp32", "nchw", seed=1),
 )
-_OPTIMIZERS = ("sgd", None, "adamw", None)
+_OPTIMIZERS = ("sgd", None, "adamw", None, None, "adamw", None)
 PROBES = (
     *_NETWORKS,
-    *(recipe._replace(train=True, optimizer=_OPTIMIZERS[index % 4]) for index, recipe in enumerate(_NETWORKS)),
+    *(recipe._replace(train=True, optimizer=name) for recipe, name in zip(_NETWORKS, _OPTIMIZERS, strict=True)),
 )
 
 

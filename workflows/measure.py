@@ -1,6 +1,5 @@
 """Times one network on this machine's GPU, beside its prediction."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +10,11 @@ from ..collect.device import Device
 from ..collect.timers import timer_for
 from ..errors import TilewaveError, first_line
 from ..graph.fold import fold_batch_norms
-from ..graph.graph import Graph
 from ..graph.options import Setup, Usage, precision_named
 from ..graph.pytorch.fold_modules import folded_copy
 from ..graph.pytorch.trace import trace_call
 from ..models import store
-from ..predictor.predictor import Predictor
+from ..predictor.predictor import Predictor, plain_call
 from ..predictor.result import Prediction
 
 _ROUNDS = 3  # The first ones raise the clocks of an idle GPU.
@@ -53,13 +51,10 @@ def measure(
     if gpu is None and described.key in store.load(store.BUNDLED).targets:
         gpu = described.key
     predictor = Predictor(gpu, host=host) if gpu else None
-    usage, eager_ms = Usage(train=train, optimizer=optimizer), None
+    usage = Usage(train=train, optimizer=optimizer)
     traced = trace_call(model, inputs, precision, layout, usage)
-    if predictor:
-        given = Setup(precision, layout, fold_bn)._asdict() | usage._replace(mode="eager")._asdict()
-        predictor.predict(Graph(()), mode="eager")  # A damaged calibration must not pass unnoticed.
-        with contextlib.suppress(TilewaveError):  # Outside a graph a model may take a way that cannot be traced.
-            eager_ms = predictor.predict(model, inputs, **given).ms
+    given = Setup(precision, layout, fold_bn)._asdict() | usage._asdict()
+    plain = plain_call(predictor, model, inputs, **given) if predictor else None
     graph, arguments = traced.graph, traced.arguments
     if fold_bn:
         graph, model = fold_batch_norms(graph), folded_copy(model, traced)
@@ -79,4 +74,6 @@ def measure(
         raise TilewaveError(f"cannot time the model on {described.name}: {first_line(error)}") from error
     peak_mib = row["peak_bytes"] and row["peak_bytes"] / 2**20
     times = row["graph_us"] / 1e3, row["spread"], row["eager_us"] / 1e3, peak_mib
-    return Comparison(described.name, *times, predictor.gpu if predictor else None, prediction, warnings, eager_ms)
+    return Comparison(
+        described.name, *times, predictor.gpu if predictor else None, prediction, warnings, plain and plain.ms
+    )

@@ -29,7 +29,7 @@ class _Call(nn.Module):
         if torch.is_grad_enabled() and (first := tensors_in(result)[0]).requires_grad:
             # In a network a gradient mostly arrives in the memory order of its tensor, which a loss would not give it.
             spec = spec_of(torch.empty_like(first))
-            first.register_hook(lambda _: meta_tensor(spec))  # type: ignore[no-untyped-call]
+            first.register_hook(lambda _: meta_tensor(spec))
         return result
 
 

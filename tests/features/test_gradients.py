@@ -1,5 +1,7 @@
 """The formulas of what only training runs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,7 +103,9 @@ def test_training_has_its_own_models_of_products_and_batch_norms(graphs):
 
 def test_only_a_step_has_the_hosts_work_of_training(graphs):
     inference, step = (
-        dict(zip(HOST_FEATURES, host_features(graph, {node.op: "" for node in graph.nodes}).sum(0), strict=True))
+        dict(
+            zip(HOST_FEATURES, host_features(graph, lambda _: SimpleNamespace(kernel="", route="")).sum(0), strict=True)
+        )
         for graph in graphs
     )
     backward, optimizer = graphs[1].phases
