@@ -3,7 +3,8 @@
     python benchmarks/host_calibration.py measure host-run
     python benchmarks/host_calibration.py score host-run
 
-`measure` runs `tilewave calibrate --host` in a process of its own, as a user would. `score` needs no GPU.
+`measure` runs `tilewave calibrate --host` in a process of its own, as a user would. Give it three minutes.
+`score` needs no GPU.
 """
 
 import argparse

@@ -73,4 +73,4 @@ def time_networks(recipes: Sequence[Recipe], hardware: Device) -> list[Timed]:
     model, graphs = store.load(store.BUNDLED), [recipe.trace() for recipe in recipes]
     gpu = next(iter(model.targets.values())).gpu
     alone = predict_alone(model.kinds, [node.op for graph in graphs for node in graph.nodes], gpu)
-    return [timed(graph, alone, *times) for graph, *times in zip(graphs, graphs_us, eager_us, strict=True)]
+    return [timed(graph, alone, us, plain) for graph, us, plain in zip(graphs, graphs_us, eager_us, strict=True)]

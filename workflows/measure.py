@@ -53,7 +53,7 @@ def measure(
     predictor = Predictor(gpu, host=host) if gpu else None
     usage = Usage(train=train, optimizer=optimizer)
     traced = trace_call(model, inputs, precision, layout, usage)
-    given = Setup(precision, layout, fold_bn)._asdict() | usage._asdict()
+    given = Setup(precision, layout, fold_bn)._asdict() | {"train": train, "optimizer": optimizer}
     plain = plain_call(predictor, model, inputs, **given) if predictor else None
     graph, arguments = traced.graph, traced.arguments
     if fold_bn:
@@ -75,5 +75,5 @@ def measure(
     peak_mib = row["peak_bytes"] and row["peak_bytes"] / 2**20
     times = row["graph_us"] / 1e3, row["spread"], row["eager_us"] / 1e3, peak_mib
     return Comparison(
-        described.name, *times, predictor.gpu if predictor else None, prediction, warnings, plain and plain.ms
+        described.name, *times, predictor.gpu if predictor else None, prediction, warnings, plain.ms if plain else None
     )
