@@ -3,7 +3,8 @@
     python benchmarks/neusight.py path/to/neusight_h100.csv
 
 The models are rebuilt on the meta device as NeuSight ran them: in float32 without TF32, with eager attention, as plain
-calls. Its compiled rows and its mixture of experts are left out.
+calls. Its compiled rows and its mixture of experts are left out. NeuSight ran transformers 4.38.1, and later versions
+run fewer operators for the same model, so install that one.
 """
 
 import argparse
@@ -35,13 +36,27 @@ def build(row):
 
 
 def inputs(row):
-    """In training the model computes its cross-entropy. NeuSight times only its backward pass, a small difference."""
     ids = torch.ones(row["batch"], row["seq_len"], dtype=torch.int64)
     if row["mode"] == "inference":
         return {"input_ids": ids}
     return {"input_ids": ids, "labels": ids} | (
         {"next_sentence_label": ids[:, 0]} if row["model_type"] == "bert" else {}
     )
+
+
+class Accumulation(torch.nn.Module):
+    def forward(self, gradients):
+        return [total.add_(torch.empty_like(total)) for total in gradients]
+
+
+def predict_ms(predictor, row):
+    """NeuSight never clears its gradients, so its backward pass adds to them. It leaves the loss's forward pass out."""
+    model, train = build(row), row["mode"] == "training"
+    p = predictor.predict(model, inputs(row), precision="strict-fp32", mode="eager", train=train)
+    if not train:
+        return p.ms
+    loss_us = sum(layer.us for layer in p.layers if layer.op.base_name in ("_log_softmax", "nll_loss_forward"))
+    return p.ms - loss_us / 1e3 + predictor.predict(Accumulation(), ([w.detach() for w in model.parameters()],)).ms
 
 
 def main():
@@ -52,11 +67,7 @@ def main():
     transformers.logging.set_verbosity_error()
     predictor, table = tilewave.Predictor(args.gpu, host="typical"), pd.read_csv(args.csv)
     table = table[(table["fused"] == 0) & table["model_type"].isin(KEYS)].copy()
-    options = {"precision": "strict-fp32", "mode": "eager"}
-    table["tilewave_ms"] = [
-        predictor.predict(build(row), inputs(row), train=row["mode"] == "training", **options).ms
-        for row in table.to_dict("records")
-    ]
+    table["tilewave_ms"] = [predict_ms(predictor, row) for row in table.to_dict("records")]
     tools = ["neusight", "tilewave"]
     for tool in tools:
         table[tool] = table[f"{tool}_ms"] / table["measured_ms"] - 1

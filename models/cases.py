@@ -15,6 +15,7 @@ from ..errors import TilewaveError
 from ..features import hardware
 from ..graph.graph import Graph, Node
 from ..graph.op import Op, op_from_json
+from ..graph.zoo.faithful import is_faithful
 from .batch import join, pack
 from .context_features import ContextInput, context_input
 from .intervals import Doubts, doubts
@@ -56,8 +57,9 @@ def measured_networks(dataset: Dataset, skip: Callable[[str], None]) -> Iterator
         except TilewaveError as error:
             skip(str(error))
             continue
-        us = statistics.median(row["graph_us"] for row in repeats)
-        yield Measured(graph, gpu, repeats[0]["family"], us, recipe, repeats[0]["classifier"])
+        if is_faithful(graph):
+            us = statistics.median(row["graph_us"] for row in repeats)
+            yield Measured(graph, gpu, repeats[0]["family"], us, recipe, repeats[0]["classifier"])
 
 
 def repeated_operators(samples: Mapping[str, Samples], count: int, seed: int) -> Iterator[Measured]:

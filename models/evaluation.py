@@ -30,7 +30,8 @@ def evaluate(name: str | Path, data: Dataset | None = None) -> tuple[dict[str, A
     found = _on_data(model, target, data) if data else results.load(folder).on(key)
     found = Results(_baselines_by(found.operators, "kind"), _baselines_by(found.networks, "train"))
     report = {"gpu": key, "held_out": data is None, "operators": _by(found.operators, "kind")}
-    staircases = found.operators[found.operators["family"].str.startswith("staircase")]
+    layers = found.operators[found.operators["kind"].isin(("conv", "matmul"))]  # Gradients keep their layer's family.
+    staircases = layers[layers["family"].str.startswith("staircase")]
     report["staircases"] = _errors(staircases) if len(staircases) else None
     train = found.networks.get("train", pd.Series(dtype=bool))
     steps = _network_report(found.networks[train], target.intervals_for(True)) if train.any() else None

@@ -10,6 +10,7 @@ from ...errors import TilewaveError
 from ...graph.graph import Graph
 from ...graph.kinds import UNKNOWN
 from ...graph.op import Op
+from ...graph.zoo.faithful import is_faithful
 from ...graph.zoo.recipe import Recipe
 from ..cost import rough_us, touched_bytes
 from ..items import Item, Job
@@ -83,7 +84,7 @@ class Sweep:
             ops += self._affordable(_valid(layers.neighbour(rng, layer).ops, setting), 500)
         # Operators come first: each builds one plan, while a network builds all that are missing at one go.
         job = [Item(op, item.family) for op in ops]
-        return [*job, item._replace(subject=recipe)] if graph.capturable else job
+        return [*job, item._replace(subject=recipe)] if graph.capturable and is_faithful(graph) else job
 
     def _fit(self, recipe: Recipe, limit_us: float) -> tuple[Recipe, Graph] | None:
         """Shrink the batch until the network is affordable. None if it cannot be built, or stays too large."""

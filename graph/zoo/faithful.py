@@ -1,0 +1,8 @@
+"""When a network that a recipe builds can stand for the real one in a timing."""
+
+from ..graph import Graph
+
+
+def is_faithful(graph: Graph) -> bool:
+    """A recipe may have zeros for a table of indices, and adding up gradients by equal indices is far slower."""
+    return not any(node.op.backward and node.op.base_name == "index_put" for node in graph.nodes)
