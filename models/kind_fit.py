@@ -12,6 +12,7 @@ from .kernel_table import matrix
 from .kind_model import Chooser, KindModel, coverage
 from .layers import Weights
 from .net_fit import fit_timer, with_true_kernels
+from .packing import with_rounded_leaves
 from .samples import Samples
 
 _MAX_TREE_ROWS = 300_000  # Trees of this size gain little from more.
@@ -49,7 +50,8 @@ def tree_data(samples: Samples, target: Floats, weight: Floats) -> xgboost.DMatr
 
 
 def fit_booster(samples: Samples, parameters: dict[str, Any], *, seed: int, effort: float = 1.0) -> xgboost.Booster:
-    return boost(tree_data(samples, samples.target, samples.weight), parameters, rounds_for(effort), seed)
+    data = tree_data(samples, samples.target, samples.weight)
+    return with_rounded_leaves(boost(data, parameters, rounds_for(effort), seed))
 
 
 def assemble(

@@ -4,7 +4,7 @@ import functools
 import io
 import json
 import lzma
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,21 +14,36 @@ from ..features.hardware import Floats
 if TYPE_CHECKING:
     import xgboost
 
+Tree = dict[str, Any]
 _LEAF_STEP = 2**-12  # Leaves add up to a log, so 300 such roundings move a result by about 0.1%.
 
 
 def pack_booster(booster: "xgboost.Booster") -> bytes:
-    """Drop the training statistics of each node, which play no part in predicting, and round the leaves."""
+    """Drop the training statistics of each node, which take space and play no part in predicting."""
+
+    def strip(tree: Tree) -> Tree:
+        return {name: [0.0] * len(tree[name]) for name in ("base_weights", "loss_changes", "sum_hessian")}
+
+    return lzma.compress(_edited(booster, strip).save_raw("ubj"), preset=6)
+
+
+def with_rounded_leaves(booster: "xgboost.Booster") -> "xgboost.Booster":
+    """It then packs a third smaller."""
+
+    def rounded(tree: Tree) -> Tree:
+        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
+        return {"split_conditions": [x if left >= 0 else round(x / _LEAF_STEP) * _LEAF_STEP for x, left in nodes]}
+
+    return _edited(booster, rounded)
+
+
+def _edited(booster: "xgboost.Booster", changes: Callable[[Tree], Tree]) -> "xgboost.Booster":
     import xgboost
 
     document = json.loads(booster.save_raw("json"))
     for tree in document["learner"]["gradient_booster"]["model"]["trees"]:
-        tree |= {name: [0.0] * len(tree[name]) for name in ("base_weights", "loss_changes", "sum_hessian")}
-        nodes = zip(tree["split_conditions"], tree["left_children"], strict=True)
-        tree["split_conditions"] = [
-            value if left >= 0 else round(value / _LEAF_STEP) * _LEAF_STEP for value, left in nodes
-        ]
-    return lzma.compress(xgboost.Booster(model_file=bytearray(json.dumps(document).encode())).save_raw("ubj"), preset=6)
+        tree |= changes(tree)
+    return xgboost.Booster(model_file=bytearray(json.dumps(document).encode()))
 
 
 def unpack_booster(content: bytes) -> "xgboost.Booster":

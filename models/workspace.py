@@ -4,6 +4,7 @@ import numpy as np
 import xgboost
 
 from .kind_fit import boost, rounds_for, tree_data
+from .packing import with_rounded_leaves
 from .samples import Samples
 
 _MAX_ROWS = 200_000
@@ -22,4 +23,5 @@ def fit_workspace(samples: Samples, *, seed: int, effort: float = 1.0) -> xgboos
     if not len(samples) or np.average(ratio > _NEGLIGIBLE, weights=weight) < _MIN_SHARE:
         return None
     data = tree_data(samples, np.log1p(ratio), weight)
-    return boost(data, _PARAMETERS, rounds_for(effort) // (2 if len(samples.kernels) > 1 else 8), seed)
+    rounds = rounds_for(effort) // (2 if len(samples.kernels) > 1 else 8)
+    return with_rounded_leaves(boost(data, _PARAMETERS, rounds, seed))

@@ -20,6 +20,8 @@ from tilewave.graph.kinds import GRADIENT, KINDS, UNKNOWN
 from tilewave.graph.op import Op, op_from_json, op_to_json
 from tilewave.graph.optimizers import OPTIMIZERS, step_op
 from tilewave.graph.pytorch.convert import spec_of, tensors_in
+from tilewave.graph.pytorch.trace import trace
+from tilewave.graph.zoo.faithful import is_faithful
 from tilewave.graph.zoo.recipe import Recipe
 
 CPU = torch.device("cpu")
@@ -109,3 +111,13 @@ def test_a_training_step_is_measured(monkeypatch):
     assert sorted(gradient.numel() for gradient in gradients) == sorted(STEP.trace().nodes[-1].op.args[1])
     assert all(gradient.isfinite().all() for gradient in gradients)
     assert all(weight.grad is None for weight in STEP.build()[0].parameters())
+
+
+def test_a_step_that_adds_up_gradients_by_index_is_not_taken_for_the_real_network():
+    class Table(torch.nn.Embedding):
+        def forward(self, ids):
+            return self.weight[ids]
+
+    ids = torch.zeros(4, 8, dtype=torch.int64)
+    cases = (Table(9, 3), True), (Table(9, 3), False), (torch.nn.Embedding(9, 3), True)
+    assert [is_faithful(trace(model, ids, train=train)) for model, train in cases] == [False, True, True]

@@ -137,7 +137,7 @@ def test_a_model_with_a_gnn_survives_saving_again(version, tmp_path):
     model = store.load(FORMATS[version])
     store.save(model, tmp_path, {})
     assert len(model.context.members) == {1: 2, 2: 1, 3: 1}[version]  # An ensemble, or one distilled from it.
-    assert predict(tmp_path).ms == pytest.approx(predict(FORMATS[version]).ms, rel=5e-3)  # Saving rounds the leaves.
+    assert predict(tmp_path) == predict(FORMATS[version])
 
 
 def test_saving_removes_the_old_models_files_and_no_others(copy, tiny_model):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from tilewave.models.packing import pack_arrays, pack_booster, unpack_arrays, unpack_booster
+from tilewave.models.packing import pack_arrays, pack_booster, unpack_arrays, unpack_booster, with_rounded_leaves
 
 SHAPES = array_shapes(min_side=0, max_dims=2, max_side=4)
 ARRAYS = arrays(np.float32, SHAPES) | arrays(np.float16, SHAPES).map(lambda values: values.astype(np.float32))
@@ -31,11 +31,18 @@ def test_an_array_is_stored_in_16_bits_only_if_they_hold_all_of_it(value, bits):
         assert (stored["tried"].itemsize * 8, stored["beside"].itemsize * 8) == (bits, 16)
 
 
-def test_a_packed_booster_predicts_nearly_the_same_without_its_training_statistics():
+def test_a_packed_booster_predicts_the_same_without_its_training_statistics():
     x = np.random.default_rng(0).normal(size=(200, 3))
     booster = xgboost.train({"nthread": 1}, xgboost.DMatrix(x, x[:, 0] * x[:, 1], nthread=1), 5)
     found = unpack_booster(pack_booster(booster))
-    np.testing.assert_allclose(found.inplace_predict(x), booster.inplace_predict(x), rtol=0, atol=5 * 2**-13)
-    assert pack_booster(found) == pack_booster(booster)
+    np.testing.assert_array_equal(found.inplace_predict(x), booster.inplace_predict(x))
     assert any(booster.get_score(importance_type="gain").values())
     assert not any(found.get_score(importance_type="gain").values())
+
+
+def test_rounded_leaves_move_a_prediction_by_half_a_step_each_and_pack_smaller():
+    x = np.random.default_rng(0).normal(size=(2000, 3))
+    booster = xgboost.train({"nthread": 1}, xgboost.DMatrix(x, x[:, 0] * x[:, 1] / 10, nthread=1), 30)
+    rounded = with_rounded_leaves(booster)
+    np.testing.assert_allclose(rounded.inplace_predict(x), booster.inplace_predict(x), rtol=0, atol=30 * 2**-13)
+    assert len(pack_booster(rounded)) < 0.9 * len(pack_booster(booster))
