@@ -59,7 +59,8 @@ def predict(
             "optimizer": prediction.optimizer_ms,
         }
         print(", ".join(f"{phase} {format_ms(ms)} ms" for phase, ms in parts.items() if ms))
-    _print_eager_and_memory(prediction, eager, "a calibrated host" if predictor._calibration else "a typical host")
+    which_host = "a calibrated host" if predictor._engine.calibration else "a typical host"
+    _print_eager_and_memory(prediction, eager, which_host)
     if top and prediction.layers:
         _print_layers(prediction, top)
     options.print_warnings(prediction.warnings)

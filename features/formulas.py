@@ -20,12 +20,14 @@ _UNREAD = {"conv_data_grad": 1, "conv_filter_grad": 2, "upsample_grad": 1, "rear
 
 
 def unread_input(op: Op) -> int | None:
+    if not op.backward:
+        return None
     return 1 if op.is_gradient and "avg_pool" in op.name else _UNREAD.get(op.kind)
 
 
 def read_tensors(op: Op) -> tuple[TensorSpec, ...]:
     """The inputs whose values an operator reads."""
-    if op.backward and (unread := unread_input(op)):
+    if unread := unread_input(op):
         return op.inputs[:unread] + op.inputs[unread + 1 :]
     return () if op.base_name in _SHAPE_ONLY else op.inputs[op.base_name == "copy" :]
 

@@ -3,6 +3,7 @@
 import math
 
 from ..graph.op import Op
+from ..graph.resize import runs_channels_last
 from ..graph.tensor import TensorSpec
 from .access import Row, alignment
 
@@ -22,7 +23,7 @@ def conv(op: Op) -> Row:
     y = op.outputs[0]
     (batch, c_in), c_out = x.shape[:2], y.shape[1]
     taps, pixels_in, pixels_out = (math.prod(tensor.shape[2:]) for tensor in (weight, x, y))
-    nhwc = x.suggests_channels_last or weight.suggests_channels_last
+    nhwc = runs_channels_last(op)
 
     def needs_copy(tensor: TensorSpec) -> bool:
         return not (tensor.is_channels_last if nhwc else tensor.is_contiguous)

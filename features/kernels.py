@@ -145,9 +145,8 @@ def kernel_columns(columns: Mapping[str, Floats], constants: Mapping[str, Floats
     tiles, fill = _tiles(columns, tile_m, tile_n, constants["kernel_per_image"])
     sm_rounds, _ = hardware.waves(tiles, gpu.sm_count)
     rounds, tail = hardware.waves(tiles, gpu.sm_count * constants["kernel_occupancy"])
-    channels = columns.get(
-        "k_run", columns.get("c_in_per_group", columns["k"])
-    )  # Each filter tap pads its channels anew.
+    # Each filter tap pads its channels anew.
+    channels = columns.get("k_run", columns.get("c_in_per_group", columns["k"]))
     k_steps = np.ceil(channels / tile_k) * columns["k"] / np.maximum(channels, 1)
     padded_us = sm_rounds * gpu.sm_count * 2 * tile_m * tile_n * tile_k * k_steps / columns["peak_flops_per_us"]
     loaded_bytes = tiles * k_steps * tile_k * (tile_m + tile_n) * columns["item_bytes"]

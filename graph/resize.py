@@ -55,6 +55,11 @@ def is_depthwise(op: Op) -> bool:
     return op.kind == "conv" and bool(1 < op.args[8] == op.args[0].shape[1])
 
 
+def runs_channels_last(conv: Op) -> bool:
+    """A convolution and its gradients do, if its input or its filter suggests it."""
+    return any(tensor.suggests_channels_last for tensor in conv.args[:2])
+
+
 def layer_groups(op: Op) -> int:
     return int(op.args[8]) if op.kind == "conv" else 1
 

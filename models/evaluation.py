@@ -34,7 +34,7 @@ def evaluate(name: str | Path, data: Dataset | None = None) -> tuple[dict[str, A
     staircases = layers[layers["family"].str.startswith("staircase")]
     report["staircases"] = _errors(staircases) if len(staircases) else None
     train = found.networks.get("train", pd.Series(dtype=bool))
-    steps = _network_report(found.networks[train], target.intervals_for(True)) if train.any() else None
+    steps = _network_report(found.networks[train], target.intervals_for(train=True)) if train.any() else None
     return report | _network_report(found.networks[~train], target.intervals) | {"training": steps}, found
 
 

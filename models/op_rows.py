@@ -9,9 +9,10 @@ import numpy as np
 from ..datasets.schema import Gpu
 from ..features.formulas import read_tensors, unread_input
 from ..features.hardware import Floats
+from ..graph.gradients import forward_of
 from ..graph.kinds import forward_kind
 from ..graph.op import Op
-from .operator_model import Alone, Basis
+from .operator_model import Alone, Basis, learned_as
 
 BASES: tuple[Basis, ...] = get_args(Basis)
 _KINDS = """conv matmul attention recurrent batch_norm layer_norm group_norm softmax pool elementwise reduce copy cat
@@ -55,7 +56,7 @@ def op_rows(predictions: Mapping[Op, Alone], gpu: Gpu) -> dict[Op, OpRow]:
     for (op, alone), own in zip(predictions.items(), features.astype(np.float32), strict=True):
         limit = 2 * op.outputs[0].nbytes if op.kind == "index" else math.inf
         reads = [min(tensor.nbytes, limit) for tensor in op.inputs]
-        if op.backward and (unread := unread_input(op)):
+        if unread := unread_input(op):
             reads[unread] = 0
         traffic = sum(reads) + (0 if op.in_place else sum(tensor.nbytes for tensor in op.outputs))
         # An operator goes by its text, since -1 and -2 hash alike. A prediction goes by numbers, whose hashes and
@@ -69,7 +70,7 @@ def op_rows(predictions: Mapping[Op, Alone], gpu: Gpu) -> dict[Op, OpRow]:
 
 def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
     kind, inputs, output, us = forward_kind(_LIKE.get(op.kind, op.kind)), read_tensors(op), op.outputs[0], alone.us
-    is_conv, args = kind == "conv", op.args[2:] if op.is_gradient else op.args
+    is_conv, forward = kind == "conv", forward_of(op) if op.is_gradient else op
     return [
         *(kind == name for name in _KINDS),
         *(tag in alone.kernel for tag in _KERNEL_TAGS),
@@ -77,8 +78,8 @@ def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
         op.in_place,
         output.item_bytes <= 2,
         output.suggests_channels_last,
-        is_conv and args[2] is not None,
-        is_conv and math.prod(args[1].shape[2:]) == 1,
+        is_conv and forward.args[2] is not None,
+        is_conv and math.prod(forward.args[1].shape[2:]) == 1,
         all(tensor.is_dense for tensor in inputs),
         sum(tensor.nbytes for tensor in inputs) / gpu.l2_bytes,
         output.nbytes / gpu.l2_bytes,
@@ -90,5 +91,5 @@ def _features(op: Op, alone: Alone, gpu: Gpu) -> list[float]:
         op.backward,
         op.is_gradient,
         op.kind == "conv_filter_grad",
-        kind == "batch_norm" and args[5] and args[3] is not None,
+        learned_as(forward) == "batch_norm_training",
     ]

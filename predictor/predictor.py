@@ -30,18 +30,18 @@ class Predictor:
     def __init__(self, gpu: str | os.PathLike[str] = "h200", *, host: str | os.PathLike[str] | None = None) -> None:
         folder, model, self.gpu = store.locate(Path(gpu) if isinstance(gpu, os.PathLike) else gpu)
         self._source = self.gpu if folder == store.BUNDLED else folder.resolve() / self.gpu
-        self._calibration = calibration_of(host)
-        self._engine = Engine(model, model.targets[self.gpu], self._calibration)
+        self._engine = Engine(model, model.targets[self.gpu], calibration_of(host))
         self._links = LinkCache()
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process loads the weights itself, and starts with empty caches."""
-        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_links")}
+        own = {name: value for name, value in vars(self).items() if name not in ("_engine", "_links")}
+        return own | {"_calibration": self._engine.calibration}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         Predictor.__init__(self, self._source, host="typical")
-        self._calibration = self._engine.calibration = state.get("_calibration")
+        self._engine.calibration = vars(self).pop("_calibration", None)
 
     def __repr__(self) -> str:
         return f"Predictor({self.gpu!r})"

@@ -69,11 +69,11 @@ def measure(
             bench = Bench(timer_for(hardware.torch))
             prepared = bench.prepare_network(model, arguments, precision_named(precision), layout, usage=usage)
             row = min((bench.time(prepared) for _ in range(_ROUNDS)), key=lambda row: row["graph_us"])
-            [row["eager_us"]] = plain_calls_us([prepared], bench.timer)
+            [eager_us] = plain_calls_us([prepared], bench.timer)
     except RuntimeError as error:
         raise TilewaveError(f"cannot time the model on {described.name}: {first_line(error)}") from error
     peak_mib = row["peak_bytes"] and row["peak_bytes"] / 2**20
-    times = row["graph_us"] / 1e3, row["spread"], row["eager_us"] / 1e3, peak_mib
+    times = row["graph_us"] / 1e3, row["spread"], eager_us / 1e3, peak_mib
     return Comparison(
         described.name, *times, predictor.gpu if predictor else None, prediction, warnings, plain.ms if plain else None
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 from ..kinds import base_name, kind_of
 from ..op import Op
+from ..resize import runs_channels_last
 from ..tensor import Ints, TensorSpec, contiguous_strides, elementwise_strides, packed_strides
 
 FOLLOW_INPUT = frozenset(
@@ -31,7 +32,7 @@ def _strides(op: Op, output: TensorSpec) -> Ints:
         return TensorSpec.dense(shape, output.dtype, channels_last and len(shape) in (4, 5)).strides
 
     if kind == "conv":
-        return dense(output.dtype != "float64" and any(tensor.suggests_channels_last for tensor in op.args[:2]))
+        return dense(output.dtype != "float64" and runs_channels_last(op))
     if name in FOLLOW_INPUT or (name == "constant_pad_nd" and any(width > 0 for width in op.args[1])):
         return dense(op.args[0].suggests_channels_last)
     if kind == "batch_norm" and shape == op.args[0].shape:

@@ -1,6 +1,7 @@
 """The memory order of the gradients that CUDA's backward kernels return."""
 
 from ..op import Op
+from ..resize import runs_channels_last
 from ..tensor import TensorSpec, packed_strides
 from .cuda_strides import FOLLOW_INPUT, uses_cudnn
 
@@ -13,7 +14,7 @@ def gradient_spec(forward: Op, index: int, grad: TensorSpec) -> TensorSpec:
         return TensorSpec.dense(source.shape, source.dtype, channels_last and len(source.shape) in (4, 5))
 
     if kind == "conv":
-        return dense(any(tensor.suggests_channels_last for tensor in forward.args[:2]))
+        return dense(runs_channels_last(forward))
     if kind == "attention" and index < 3:
         return _like_heads(source)
     if kind == "recurrent" and index == 0 and forward.args[8]:  # cuDNN puts the steps first.

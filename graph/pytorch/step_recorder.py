@@ -13,6 +13,7 @@ from ..gradients import gradient_op
 from ..graph import Node
 from ..kinds import DIFFERENTIATED
 from ..op import Op
+from ..resize import runs_channels_last
 from ..tensor import TensorSpec
 from .convert import META, meta_tensor, spec_of, tensors_in
 from .gradient_strides import gradient_spec
@@ -115,12 +116,10 @@ class StepRecorder(Recorder):
     def _of_convolution(self, op: Op, grad: Tensor, mask: list[bool], reads: list[int]) -> tuple[Tensor | None, ...]:
         """One call copies the gradient into the layer's memory order, runs cuDNN twice and sums for the bias."""
         op = op._replace(args=(*op.args[:2], None, *op.args[3:]))
-        nhwc = any(tensor.suggests_channels_last for tensor in op.args[:2])
-        order = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
+        nhwc = torch.channels_last if grad.dim() == 4 else torch.channels_last_3d
+        order = nhwc if runs_channels_last(op) else torch.contiguous_format
         with self:
-            packed = (
-                grad.contiguous(memory_format=order if nhwc else torch.contiguous_format) if any(mask[:2]) else grad
-            )
+            packed = grad.contiguous(memory_format=order) if any(mask[:2]) else grad
         parts = [self.gradients_of(op, packed, (part,), reads[:2])[0] if mask[part] else None for part in (0, 1)]
         with self:
             return *parts, grad.sum([0, *range(2, grad.dim())]) if mask[2] else None

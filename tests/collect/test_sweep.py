@@ -15,8 +15,8 @@ from tilewave.collect.sweep.feed import sweep_jobs
 from tilewave.collect.sweep.jobs import Sweep
 from tilewave.collect.sweep.other_layers import DRAWS
 from tilewave.graph.kinds import GRADIENT, KINDS, UNKNOWN
-from tilewave.graph.op import Op, op_from_json, op_to_json
-from tilewave.graph.pytorch.convert import spec_of, tensors_in
+from tilewave.graph.op import Op
+from tilewave.graph.pytorch.convert import spec_of
 from tilewave.graph.tensor import TensorSpec
 from tilewave.graph.zoo.recipe import Recipe
 
@@ -27,18 +27,6 @@ OPERANDS = Operands(torch.device("cpu"))
 @pytest.fixture(scope="module")
 def jobs():
     return [SWEEP.job(index) for index in range(24)]
-
-
-def check_runs(op):
-    assert op_from_json(op_to_json(op)) == op
-    with torch.no_grad():
-        tensors = tensors_in(OPERANDS.bind(op)())
-    if op.kind == "recurrent" and op.args[8]:  # The record holds the sequence as cuDNN writes it, with steps first.
-        tensors[0] = tensors[0].transpose(0, 1)
-    results = list(map(spec_of, tensors))
-    recorded = op.outputs[:1] if op.kind == "batch_norm" else op.outputs  # The public operator returns no statistics.
-    assert [result.shape for result in results] == [output.shape for output in recorded], op
-    assert results[0].dtype == recorded[0].dtype, op
 
 
 def test_seed_and_index_decide_a_job(jobs):
@@ -52,7 +40,7 @@ def test_other_processes_draw_the_same_jobs_in_order(jobs):
         assert list(itertools.islice((job for job in feed if job is not None), 3)) == jobs[7:10]
 
 
-def test_every_operator_of_a_small_sweep_runs(jobs):
+def test_every_operator_of_a_small_sweep_runs(jobs, check_runs):
     subjects = dict.fromkeys(item.subject for job in jobs for item in job)
     ops = [subject for subject in subjects if isinstance(subject, Op)]
     assert len(ops) > 150
@@ -61,7 +49,7 @@ def test_every_operator_of_a_small_sweep_runs(jobs):
         check_runs(op)
 
 
-def test_random_layers_run_and_cover_the_other_kinds():
+def test_random_layers_run_and_cover_the_other_kinds(check_runs):
     kinds = set()
     for draw, seed in itertools.product(DRAWS, range(40)):
         setting, ops = layers.Setting("fp32", ("nchw", "nhwc")[seed % 2]), []

@@ -17,9 +17,8 @@ from tilewave.collect.sweep.other_layers import TRAINING_DRAWS
 from tilewave.collect.sweep.training import TrainingSweep
 from tilewave.collect.timers import Timer
 from tilewave.graph.kinds import GRADIENT, KINDS, UNKNOWN
-from tilewave.graph.op import Op, op_from_json, op_to_json
+from tilewave.graph.op import Op
 from tilewave.graph.optimizers import OPTIMIZERS, step_op
-from tilewave.graph.pytorch.convert import spec_of, tensors_in
 from tilewave.graph.pytorch.trace import trace
 from tilewave.graph.zoo.faithful import is_faithful
 from tilewave.graph.zoo.recipe import Recipe
@@ -29,23 +28,7 @@ OPERANDS = StepOperands(CPU)
 STEP = Recipe("torchvision", "squeezenet1_1", 2, 32, "fp32", "nchw", train=True, optimizer="sgd")
 
 
-def check_runs(op):
-    assert op_from_json(op_to_json(op)) == op
-    with torch.no_grad():
-        call = OPERANDS.bind(op)
-        call()
-        tensors = tensors_in(call())
-    if op.kind == "optimizer":  # It returns nothing.
-        return
-    if op.kind == "recurrent" and op.args[8]:  # The record holds the sequence as cuDNN writes it, with steps first.
-        tensors[0] = tensors[0].transpose(0, 1)
-    results = list(map(spec_of, tensors))
-    recorded = op.outputs[:1] if op.kind == "batch_norm" else op.outputs  # The public operator returns no statistics.
-    assert [result.shape for result in results] == [output.shape for output in recorded], op
-    assert results[0].dtype == recorded[0].dtype, op
-
-
-def test_every_operator_of_a_small_sweep_runs():
+def test_every_operator_of_a_small_sweep_runs(check_runs):
     jobs = [TrainingSweep(0, small=True).job(index) for index in (7, 14)]  # Random layers, and a network.
     assert TrainingSweep(0, small=True).job(14) == jobs[1]
     subjects = dict.fromkeys(item.subject for job in jobs for item in job)
@@ -56,7 +39,7 @@ def test_every_operator_of_a_small_sweep_runs():
         check_runs(op)
 
 
-def test_random_layers_run_and_cover_the_other_kinds():
+def test_random_layers_run_and_cover_the_other_kinds(check_runs):
     kinds = set()
     for draw, seed in itertools.product(TRAINING_DRAWS, range(14)):
         setting, ops = Setting("fp32", ("nchw", "nhwc")[seed % 2], train=True), []

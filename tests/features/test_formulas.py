@@ -45,15 +45,8 @@ def test_every_kind_has_a_formula():
 
 @settings(max_examples=40)
 @given(rank=st.integers(1, 3), transposed=st.booleans(), numbers=st.tuples(*[st.integers(1, 3)] * 7))
-def test_convolution_flops_equal_pytorchs_count(rank, transposed, numbers):
-    batch, groups, c_in, c_out, taps, stride, dilation = numbers
-    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    channels = (groups * c_in, c_out) if transposed else (groups * c_out, c_in)
-    shapes = (batch, groups * c_in, *(9, 10, 11)[:rank]), (*channels, *[taps] * rank)
-
-    def call(x, weight):
-        return function(x, weight, stride=stride, padding=1, dilation=dilation, groups=groups)
-
+def test_convolution_flops_equal_pytorchs_count(convolution, rank, transposed, numbers):
+    call, shapes = convolution(rank, transposed, numbers)
     assert features(call, *shapes)["flops"] == counted_flops(call, *shapes)
 
 

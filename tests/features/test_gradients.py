@@ -37,14 +37,9 @@ def product_flops(row):
 
 @settings(max_examples=40)
 @given(rank=st.integers(1, 3), transposed=st.booleans(), numbers=st.tuples(*[st.integers(1, 3)] * 7))
-def test_each_gradient_of_a_convolution_is_the_forward_product_in_other_roles(rank, transposed, numbers):
-    batch, groups, c_in, c_out, taps, stride, dilation = numbers
-    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-    channels = (groups * c_in, c_out) if transposed else (groups * c_out, c_in)
-    shapes = (batch, groups * c_in, *(9, 10, 11)[:rank]), (*channels, *[taps] * rank)
-    rows = rows_by_kind(
-        lambda x, w: function(x, w, stride=stride, padding=1, dilation=dilation, groups=groups), *shapes
-    )
+def test_each_gradient_of_a_convolution_is_the_forward_product_in_other_roles(convolution, rank, transposed, numbers):
+    call, shapes = convolution(rank, transposed, numbers)
+    rows = rows_by_kind(call, *shapes)
     forward, data, weight = rows["conv"], rows["conv_data_grad"], rows["conv_filter_grad"]
     x_bytes, weight_bytes = (4 * torch.Size(shape).numel() for shape in shapes)
 

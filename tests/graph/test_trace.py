@@ -2,7 +2,9 @@
 
 import copy
 import random
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,17 +18,7 @@ from tilewave.graph.pytorch import recorder
 
 SHAPE = (2, 3, 8, 8)
 jit_is_deprecated = pytest.mark.filterwarnings("ignore:.*torch.jit")
-
-
-class Net(nn.Module):
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.body(self, *args, **kwargs)
+Net = runpy.run_path(str(Path(__file__).parents[1] / "fixtures" / "gpu_traces.py"))["Net"]
 
 
 def classifier():

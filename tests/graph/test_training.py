@@ -5,9 +5,11 @@ import copy
 import dataclasses
 import gc
 import random
+import runpy
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -24,17 +26,7 @@ from tilewave.graph.pytorch.step import loss_of
 
 ROWS, IMAGES, TOKENS = (4, 8), (2, 4, 8, 8), (2, 64, 16)
 PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "amp-bf16"])
-
-
-class Net(nn.Module):
-    def __init__(self, body, **parts):
-        super().__init__()
-        self.body = body
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.body(self, *args, **kwargs)
+Net = runpy.run_path(str(Path(__file__).parents[1] / "fixtures" / "gpu_traces.py"))["Net"]
 
 
 class Product(torch.autograd.Function):
