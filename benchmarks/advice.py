@@ -13,7 +13,6 @@ import copy
 import json
 import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +26,7 @@ from tilewave.collect.timers import timer_for
 from tilewave.graph.options import Setup, Usage
 from tilewave.graph.zoo.source import load_network
 from tilewave.predictor.advice import Trials, rank
-from tilewave.predictor.choices import SEARCH, Way, name_of
+from tilewave.predictor.choices import Way, name_of
 from tilewave.workflows.options import BASELINE, MEMORY_SHARE, variant_of
 
 CASES = (  # The name, the batch size, and whether it is a training step.
@@ -59,49 +58,56 @@ def differences(one, other):
     return len({choice.field for choice in set(one) ^ set(other)})
 
 
-def time_case(case, gpu, device, rehearsal=False):
+def variants_of(case, gpu, device):
     name, batch, train = case
     model, inputs = load_network(name, 1 if device == "cpu" else batch, None)
     trials, standing, ranking = ranked(tilewave.Predictor(gpu), model, inputs, train)
-    best = ranking.best.choices
-    chosen = [own for own, *_ in ranking.tried if len(own) == 1 or differences(own, best) <= 1]
-    if SEARCH.name in ranking.left_out and (SEARCH,) not in chosen:  # The model cannot predict it yet.
-        chosen += [(SEARCH,), (*best[:-1], SEARCH, best[-1]) if best[-1].field == "mode" else (*best, SEARCH)]
     variants = [variant_of(BASELINE, trials, standing)]
-    for choices in chosen:
-        try:
-            variants.append(variant_of(name_of(choices), trials, standing.after(choices)))
-        except tilewave.TilewaveError as error:
-            print(f"{name}, {name_of(choices)}: {error}")
-    timer = timer_for(torch.device(device), 0.02 if rehearsal else MEMORY_SHARE)
-    if rehearsal:
-        torch.set_num_threads(1)
+    for choices, *_ in ranking.tried:
+        if len(choices) == 1 or differences(choices, ranking.best.choices) <= 1:
+            try:
+                variants.append(variant_of(name_of(choices), trials, standing.after(choices)))
+            except tilewave.TilewaveError as error:
+                print(f"{name}, {name_of(choices)}: {error}")
+    return variants
+
+
+def time_case(case, gpu, device, path, rehearsed, turn):
+    """All processes rehearse at once, which fills cuDNN's cache of compiled kernels. Then they time in turn."""
+    torch.set_num_threads(1)
+    started = time.monotonic()
+    try:
+        variants, timer = variants_of(case, gpu, device), timer_for(Device(device).torch, 0.02)
+        print(f"{case[0]}: ranked in {time.monotonic() - started:.0f} s", flush=True)
         timer.wall_us = lambda _: 0.0
-        variants = [variant._replace(usage=variant.usage._replace(mode="eager")) for variant in variants]
-    return time_variants(variants, timer, lambda _: None)._asdict()
+        time_variants([one._replace(usage=one.usage._replace(mode="eager")) for one in variants], timer, lambda _: None)
+        torch.cuda.empty_cache()
+        print(f"{case[0]}: rehearsed after {time.monotonic() - started:.0f} s", flush=True)
+    finally:
+        rehearsed.wait()
+    with turn:
+        started = time.monotonic()
+        times = time_variants(variants, timer_for(Device(device).torch, MEMORY_SHARE), lambda _: None)
+        record = json.loads(path.read_text())
+        record["times"][case[0]] = times._asdict()
+        path.write_text(json.dumps(record, indent=1))
+        torch.cuda.empty_cache()
+        print(f"{case[0]}: timed in {time.monotonic() - started:.0f} s", flush=True)
 
 
-def measure(path, gpu, device, count, rehearse_s):
-    described = Device(device).describe()
+def measure(path, gpu, device, count):
+    """A process for each network, so that none inherits plans or the slow state."""
+    described, context = Device(device).describe(), multiprocessing.get_context("spawn")
     record = json.loads(path.read_text()) if path.exists() else {"device": described.name, "times": {}}
     gpu, cases = gpu or described.key, [case for case in CASES[:count] if case[0] not in record["times"]]
-    context = multiprocessing.get_context("spawn")
-    if rehearse_s:  # cuDNN compiles kernels into a cache on disk, which all cores can fill side by side.
-        with context.Pool(min(usable_cores(), len(cases) or 1)) as pool:
-            pool.starmap_async(time_case, [(case, gpu, device, True) for case in cases], 1).wait(rehearse_s)
-    spare = []
-    for case in cases:  # A process for each, so that none inherits plans or the slow state. The next starts early.
-        while len(spare) < 2:
-            spare.append(ProcessPoolExecutor(1, context))
-            spare[-1].submit(load_network, "dla34", 1, None)
-        started = time.monotonic()
-        with spare.pop(0) as pool:
-            try:
-                record["times"][case[0]] = pool.submit(time_case, case, gpu, device).result()
-            except Exception as error:
-                print(f"{case[0]} failed: {error!r}")
-        path.write_text(json.dumps(record | {"gpu": gpu}, indent=1))
-        print(f"{case[0]}: {time.monotonic() - started:.0f} s", flush=True)
+    path.write_text(json.dumps(record | {"gpu": gpu}))
+    for group in (cases[start : start + usable_cores()] for start in range(0, len(cases), usable_cores())):
+        shared = gpu, device, path, context.Barrier(len(group)), context.Lock()
+        processes = [context.Process(target=time_case, args=(case, *shared)) for case in group]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join()
 
 
 def score(path, gpu, host):
@@ -146,10 +152,9 @@ if __name__ == "__main__":
     parser.add_argument("--count", type=int, default=len(CASES), help="how many of the networks to measure")
     parser.add_argument("--gpu", help="the model to predict with; default: that of the measured GPU")
     parser.add_argument("--host", default="typical", help="a file from `tilewave calibrate --host`, for `score`")
-    parser.add_argument("--rehearse", type=float, default=45, help="seconds to compile kernels for, before timing")
     args = parser.parse_args()
     if args.step == "measure":
-        measure(args.file, args.gpu, args.device, args.count, args.rehearse)
+        measure(args.file, args.gpu, args.device, args.count)
     elif args.step == "score":
         score(args.file, args.gpu, args.host)
     else:

@@ -57,7 +57,7 @@ def build(folder, capability, with_probes=True):
     for number, (name, probe) in enumerate(probes().items() if with_probes else ()):
         jobs[name] = folder / f"probe{number}.cu", ()
         # The bound on threads would leave too few registers for a tile of sums.
-        jobs[name][0].write_text(probe.source().replace("bounds__(1024)", f"bounds__({max(probe.threads, 512)})"))
+        jobs[name][0].write_text(probe.source().replace("bounds__(1024)", f"bounds__({max(probe.threads, 512)}, 1)"))
 
     def one(number, key):
         try:

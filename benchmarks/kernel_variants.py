@@ -1,5 +1,6 @@
 """The variants of examples/kernels/ that the kernel model is scored on. Nothing may be fitted to their timings."""
 
+import random
 from typing import NamedTuple
 
 
@@ -40,6 +41,31 @@ def _defines(settings):
     return tuple(f"{name}={value}" for name, value in settings.items())
 
 
+def draw_gemm(rng):
+    while True:
+        bm, bn, bk = rng.choice((32, 64, 128)), rng.choice((32, 64, 128, 256)), rng.choice((8, 16, 32))
+        tm, tn = rng.choice((2, 4, 8)), rng.choice((2, 4, 8))
+        threads, sizes = bm // tm * (bn // tn), [256 * rng.randint(2, 14) for _ in range(3)]
+        even = not (bm * bk % threads or bn * bk % threads) and (bm + bn) * bk <= 32 * threads
+        if 64 <= threads <= (512 if tm * tn > 16 else 1024) and even and (bm + 4 + bn) * bk * 4 <= 49152:
+            return gemm(*sizes, bm, bn, bk, tm, tn, rng.choice((1, 2, 4, bk, bk)), rng.choice((0, 4, 4)))
+
+
+def draw_conv(rng):
+    while True:
+        kernel, side = rng.choice(("conv_cached", "conv_tiled", "conv_tiled")), rng.choice((16, 28, 40, 48, 64, 96))
+        sizes = rng.choice((2, 4, 8, 16, 32)), rng.choice((16, 32, 64, 128)), rng.choice((32, 64, 128))
+        tile = rng.choice((16, 32)), rng.choice((8, 16)), rng.choice((1, 2, 4))
+        rest = rng.choice((2, 4, 8)), rng.choice((2, 4, 8)), rng.choice((1, 2))
+        if tile[0] <= side and tile[0] * tile[1] // tile[2] >= 64:
+            return conv(kernel, *sizes, side, rng.choice((1, 3, 3, 3, 5)), *tile, *rest)
+
+
+def drawn(seed, count):
+    rng = random.Random(seed)
+    return [draw(rng) for draw in (draw_gemm, draw_conv) for _ in range(count)]
+
+
 # The worked example of docs/kernels.md, in order.
 EXAMPLE = [
     step("naive", 2048, 2048, 2048),
@@ -47,7 +73,7 @@ EXAMPLE = [
     step("staged", 2048, 2048, 2048),
     gemm(2048, 2048, 2048, 128, 128, 16, 8, 8),
 ]
-VARIANTS = [
+CHOSEN = [
     *EXAMPLE,
     step("naive", 500, 700, 333),
     step("coalesced", 1000, 1500, 777),
@@ -101,3 +127,5 @@ VARIANTS = [
     conv("conv_tiled", 16, 256, 64, 32, 1, 32, 16, 4, 8, chunk=16, unroll=4),
     conv("conv_tiled", 1, 256, 32, 28, 3, 32, 8, 1, 4, chunk=8),
 ]
+DRAWN = drawn(0, 24)
+VARIANTS = CHOSEN + DRAWN

@@ -50,6 +50,11 @@ def kernels_in(graph: torch.cuda.CUDAGraph, calls: int = 1) -> list[dict[str, An
     return _launches(c_void_p(graph.raw_cuda_graph()), calls)
 
 
+def launch_alone(graph: torch.cuda.CUDAGraph) -> None:
+    """`graph.replay` first launches two kernels that move its random numbers on, if it draws any."""
+    _call("cuGraphLaunch", c_void_p(graph.raw_cuda_graph_exec()), _stream())
+
+
 def kernels_launched_by(function: Callable[[], Any]) -> list[dict[str, Any]]:
     """Return what a call would launch, without running it."""
     with _captured(function) as graph:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import stopping
-from .kernels import kernels_in
+from .kernels import kernels_in, launch_alone
 
 Function = Callable[[], Any]
 
@@ -35,6 +35,10 @@ class Timer:
     def kernels(self, replay: Function, calls: int) -> list[dict[str, Any]] | None:
         """Return what one of the captured calls launches."""
         return None
+
+    def bare(self, replay: Function) -> Function:
+        """Return a replay of nothing but the captured calls. It draws the same random numbers each time."""
+        return replay
 
     def time(self, replay: Function, budget_us: float) -> Timing:
         samples: list[float] = []
@@ -112,6 +116,10 @@ class CudaTimer(Timer):
 
     def kernels(self, replay: Any, calls: int) -> list[dict[str, Any]] | None:
         return kernels_in(replay.__self__, calls)
+
+    def bare(self, replay: Any) -> Function:
+        replay()  # Sets the seed.
+        return lambda: launch_alone(replay.__self__)
 
     def time(self, replay: Function, budget_us: float) -> Timing:
         samples: list[float] = []

@@ -88,8 +88,8 @@ class _Stopwatch:
             call()
         self.timer.wait()
         replay = self.timer.capture(call, calls)
-        untimed = _UNTIMED_ROUNDS * (self.timer.device.type == "cuda")
-        rounds = [self.timer.time(replay, _BUDGET_US) for _ in range(untimed + self.iterations)][untimed:]
+        bare, untimed = self.timer.bare(replay), _UNTIMED_ROUNDS * (self.timer.device.type == "cuda")
+        rounds = [self.timer.time(bare, _BUDGET_US) for _ in range(untimed + self.iterations)][untimed:]
         self.slow_state |= all(timing.causes_slow_state for timing in rounds)
         median_us = statistics.median(us for timing in rounds for us in timing.samples_us)
         return median_us / calls, self.timer.kernels(replay, calls) or []

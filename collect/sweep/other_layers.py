@@ -43,6 +43,12 @@ def _volume(rng: random.Random, setting: Setting) -> Tensor:
     return setting.tensor(max(1, batch // 4), channels, draws.log_uniform(rng, 2, 32), *size)
 
 
+def _features(rng: random.Random, setting: Setting) -> Tensor:
+    """Rows of features: a wide head, a flattened image, or the points of a cloud."""
+    count = draws.width(rng, 8, 400_000)
+    return setting.tensor(draws.log_uniform(rng, 2, min(200_000, 60_000_000 // count)), count)
+
+
 def _tokens(rng: random.Random, setting: Setting) -> Tensor:
     count = draws.side(rng) ** 2 if rng.random() < 0.4 else draws.width(rng, 8, 4096)
     return setting.tensor(draws.batch(rng), count, draws.width(rng, 24, 4096 if count < 2000 else 384))
@@ -70,10 +76,10 @@ def elementwise(rng: random.Random, setting: Setting) -> Any:
 
 def batch_norm(rng: random.Random, setting: Setting) -> Any:
     x = _image(rng, setting) if rng.random() < 0.8 else _activation(rng, setting, views=0.7)
-    form = draws.weighted(rng, {"plain": 8, "volume": 1, "instance": 1})
+    form = draws.weighted(rng, {"plain": 8, "volume": 1, "instance": 1, "features": 1})
     if form == "instance":
         return F.instance_norm(x)
-    x = _volume(rng, setting) if form == "volume" else x
+    x = {"volume": _volume, "features": _features}[form](rng, setting) if form != "plain" else x
     if setting.train and rng.random() < 0.85:
         setting = replace(setting, precision="fp32")  # As under autocast.
     mean, variance, scale, shift = (setting.tensor(x.shape[1]) for _ in range(4))
