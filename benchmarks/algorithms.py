@@ -1,12 +1,13 @@
 """What choosing a convolution's algorithm by prediction costs over the true best, beside cuDNN's own heuristic.
 
-    python benchmarks/algorithms.py datasets/algorithms/h100 [--plot FILE]
+    python benchmarks/algorithms.py datasets/algorithms/* [--plot FILE]
 
-It trains a model for each fold of families, and ranks the convolutions that the fold left out. That takes about ten
+It trains a model for each fold of families, and ranks the convolutions that the fold left out. That takes about twenty
 minutes on one core, and resumes. It needs no GPU.
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -20,22 +21,23 @@ from tilewave.models.settings import Means, Settings
 from tilewave.models.traces import cache_folder
 
 SETTINGS = Settings(folds=4, trials=0)
-CASE = ["convolution", "direction"]
+CASE = ["gpu", "convolution", "direction"]
 
 
-def with_parts(table):
+def with_parts(dataset):
+    table = dataset.ops.select(["op", "us"]).to_pandas().assign(gpu=dataset.gpu.key)
     parts = [parts_of(op_from_json(text)) for text in table["op"]]
-    return table.join(pd.DataFrame(parts, table.index, columns=[*CASE, "algorithm"]))
+    return table.join(pd.DataFrame(parts, table.index, columns=[*CASE[1:], "algorithm"]))
 
 
-def held_out(dataset, jobs):
-    fitting, _ = training.operator_training([dataset], SETTINGS, Means(cache_folder() / "training", jobs, print))
-    models, frames = fitting.run([dataset]), []
+def held_out(datasets, jobs):
+    fitting, _ = training.operator_training(datasets, SETTINGS, Means(cache_folder() / "training", jobs, print))
+    models, frames = fitting.run(datasets), []
     for kind, samples in fitting.samples.items():
-        for fold in range(SETTINGS.folds):
-            rows = np.flatnonzero(fitting.folds[kind] == fold)
-            predicted = models[fold][kind].predict(samples.take(rows).columns, dataset.gpu).us
-            frames.append(pd.DataFrame({"op": np.array(samples.ops)[rows], "predicted": predicted}))
+        for fold, (index, gpu) in itertools.product(range(SETTINGS.folds), enumerate(samples.gpus)):
+            rows = np.flatnonzero((fitting.folds[kind] == fold) & (samples.gpu == index))
+            predicted = models[fold][kind].predict(samples.take(rows).columns, gpu).us
+            frames.append(pd.DataFrame({"op": np.array(samples.ops)[rows], "gpu": gpu.key, "predicted": predicted}))
     return pd.concat(frames)
 
 
@@ -48,13 +50,14 @@ def report(table):
     summary = costs.groupby(["direction", "dtype"])[["predicted", "heuristic"]].mean()
     summary.loc[("all", ""), :] = costs[["predicted", "heuristic"]].mean()
     print(f"\nMean cost over the best algorithm, in {named['convolution'].nunique():,} convolutions")
-    print(summary.to_string(float_format="{:.1%}".format))
+    for means in (summary, costs.groupby("gpu")[["predicted", "heuristic"]].mean()):
+        print(means.to_string(float_format="{:.1%}".format))
     print(f"Mean error of a predicted time: {(named['predicted'] / named['us'] - 1).abs().mean():.1%}")
 
 
 def winners(table):
     named = table[(table["algorithm"] != HEURISTIC) & (table["direction"] == "forward")]
-    won = named.loc[named.groupby("convolution")["us"].idxmin()]
+    won = named.loc[named.groupby(CASE)["us"].idxmin()]
     won = won[[c.stride == c.dilation == (1, 1) and c.groups == 1 for c in won["convolution"]]]
     rows = [(c.dtype, c.filter[0] * (c.filter[0] == c.filter[1]), c.n, min(c.c, c.k)) for c in won["convolution"]]
     sizes = pd.DataFrame(rows, won.index, columns=["dtype", "filter", "batch", "channels"])
@@ -87,10 +90,10 @@ def plot(table, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("dataset")
+    parser.add_argument("datasets", nargs="+")
     parser.add_argument("--plot", type=Path, help="only draw the forward winners, at stride 1 and without groups")
     parser.add_argument("--jobs", type=int, default=1)
     args = parser.parse_args()
-    data = store.load(args.dataset)
-    measured = with_parts(data.ops.select(["op", "us"]).to_pandas())
-    plot(measured, args.plot) if args.plot else report(measured.merge(held_out(data, args.jobs), on="op"))
+    data = list(map(store.load, args.datasets))
+    measured = pd.concat(map(with_parts, data), ignore_index=True)
+    plot(measured, args.plot) if args.plot else report(measured.merge(held_out(data, args.jobs), on=["op", "gpu"]))

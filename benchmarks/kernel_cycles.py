@@ -2,11 +2,12 @@
 
 python benchmarks/kernel_cycles.py measure OUT    # On a GPU. Writes OUT/kernels.json and OUT/listings.json.xz.
 python benchmarks/kernel_cycles.py profile OUT    # Optional, with Nsight Compute. Writes OUT/counters.csv.
-python benchmarks/kernel_cycles.py score OUT [--gpu FIGURES.json] [--probes]    # Needs no GPU.
+python benchmarks/kernel_cycles.py score OUT [--gpu FIGURES.json] [--probes] [--only TEXT]    # Needs no GPU.
+
+Without OUT/listings.json.xz, as in datasets/kernel_cycles/, `score` compiles them again, which needs the same nvcc.
 """
 
 import argparse
-import contextlib
 import functools
 import json
 import lzma
@@ -20,7 +21,7 @@ from pathlib import Path
 
 import numpy as np
 from kernel_probes import probes
-from kernel_variants import EXAMPLE, VARIANTS
+from kernel_variants import CHOSEN, DRAWN, EXAMPLE, VARIANTS
 
 from tilewave.datasets.atomic import write_atomically
 from tilewave.datasets.instructions import find_figures
@@ -36,6 +37,13 @@ SOURCES = Path(__file__).parents[1] / "examples" / "kernels"
 TOLERANCE = 1e-4  # Of the largest result.
 REPLAY_US = 10_000
 WORKER_S, WORKERS = 90, 3
+GROUPS = {
+    "matrix products": {variant.name for variant in VARIANTS if variant.file.startswith("gemm")},
+    "convolutions": {variant.name for variant in VARIANTS if variant.file.startswith("conv")},
+    "chosen": {variant.name for variant in CHOSEN},
+    "drawn": {variant.name for variant in DRAWN},
+    "all": {variant.name for variant in VARIANTS},
+}
 STALLS = "barrier branch_resolving dispatch_stall drain lg_throttle long_scoreboard math_pipe_throttle mio_throttle"
 STALLS += " no_instruction not_selected short_scoreboard wait"
 COUNTERS = [
@@ -186,19 +194,28 @@ def predict(listing, name, grid, block, numbers, figures):
     return Model(kernel, Launch(tuple(grid), tuple(block), ["ptr"] * 3 + list(map(str, numbers))), figures).cycles()
 
 
-def score(out, gpu, with_probes):
+def listings_for(out, capability, with_probes):
+    if (out / "listings.json.xz").exists():
+        return json.loads(lzma.decompress((out / "listings.json.xz").read_bytes()))
+    with tempfile.TemporaryDirectory() as folder:
+        return {key: listing for key, (_, listing) in build(Path(folder), capability, with_probes).items()}
+
+
+def score(out, gpu, with_probes, only):
     results = json.loads((out / "kernels.json").read_text())
-    listings = json.loads(lzma.decompress((out / "listings.json.xz").read_bytes()))
     measured_on = Run.from_record(results["run"]).gpu
+    listings = listings_for(out, measured_on.capability, with_probes)
     figures = find_figures(gpu or measured_on.key)
     basis = "measured" if figures.measured else "PUBLISHED"
     print(f"Measured on {measured_on.name}, predicted from {basis} figures of {figures.gpu.name}")
     if with_probes:
-        score_probes(results["probes"], listings, figures)
+        score_probes({name: one for name, one in results["probes"].items() if only in name}, listings, figures)
         return
     print(f"{'measured':>12} {'predicted':>12} {'error':>7} {'spread':>6}")
     errors, rows = {}, {}
     for name, record in results["variants"].items():
+        if only not in name and name not in GROUPS.get(only, ()):
+            continue
         if record["error"] > TOLERANCE:
             results["failures"][name] = f"its result is off by {record['error']:.1g}"
             continue
@@ -208,13 +225,10 @@ def score(out, gpu, with_probes):
         errors[name], spread = predicted / measured - 1, (max(record["cycles"]) - min(record["cycles"])) / measured
         rows[name] = f"{measured:>12,.0f} {predicted:>12,.0f} {errors[name]:>+7.1%} {spread:>6.1%}  {name}"
         print(rows[name] + " (from the time)" * (not record["counted"]), flush=True)
-    for group in (("gemm_tiled",), ("conv",), ("gemm_tiled", "conv"), ("",)):
-        with contextlib.suppress(statistics.StatisticsError):
-            own = [abs(error) for name, error in errors.items() if name.startswith(group)]
-            summary = (
-                f"mean error {statistics.mean(own):.1%}, median {statistics.median(own):.1%}, worst {max(own):.1%}"
-            )
-            print(f"{' and '.join(group) or 'all'}: {len(own)} variants, {summary}")
+    for group, names in GROUPS.items():
+        if own := [abs(error) for name, error in errors.items() if name in names]:
+            summary = f"mean error {np.mean(own):.1%}, median {np.median(own):.1%}, worst {max(own):.1%}"
+            print(f"{group}: {len(own)} variants, {summary}")
     print("\nThe worked example", *(rows[variant.name] for variant in EXAMPLE if variant.name in rows), sep="\n")
     for name, reason in results["failures"].items():
         print(f"left out: {name}: {reason}")
@@ -235,9 +249,10 @@ def main():
     parser.add_argument("out", type=Path, nargs="?", default=Path())
     parser.add_argument("--gpu", help="the figures to score with. Default: the bundled ones of the measured GPU")
     parser.add_argument("--probes", action="store_true", help="score the probes, and not the variants")
+    parser.add_argument("--only", default="", help="score those with this in their name, or a group such as drawn")
     options = parser.parse_args()
     if options.mode == "score":
-        score(options.out, options.gpu, options.probes)
+        score(options.out, options.gpu, options.probes, options.only)
     elif options.mode == "launch":
         launch_all()
     else:
