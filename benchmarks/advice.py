@@ -4,8 +4,9 @@
     python benchmarks/advice.py score advice.json
     python benchmarks/advice.py lines                   # on a GPU: runs the advised lines of PyTorch
 
-`measure` times every single choice, the advised combination, and each combination that differs from it in one choice.
-It adds to its file after each network, and skips those that the file holds.
+`measure` times every single choice, the advised combination, and each combination that differs from it in one choice,
+unless that is predicted to take over twice as long. It adds to its file after each network, and skips those that the
+file holds.
 """
 
 import argparse
@@ -47,6 +48,7 @@ CASES = (  # The name, the batch size, and whether it is a training step.
     ("gernet_m", 8, True),
 )
 LIMIT = 0.03
+HOPELESS = 2
 
 
 def ranked(predictor, model, inputs, train):
@@ -62,9 +64,10 @@ def variants_of(case, gpu, device):
     name, batch, train = case
     model, inputs = load_network(name, 1 if device == "cpu" else batch, None)
     trials, standing, ranking = ranked(tilewave.Predictor(gpu), model, inputs, train)
-    variants = [variant_of(BASELINE, trials, standing)]
-    for choices, *_ in ranking.tried:
-        if len(choices) == 1 or differences(choices, ranking.best.choices) <= 1:
+    variants, best = [variant_of(BASELINE, trials, standing)], ranking.best
+    for choices, _, prediction, *_ in ranking.tried:
+        rival = differences(choices, best.choices) <= 1 and prediction.ms <= HOPELESS * best.prediction.ms
+        if len(choices) == 1 or rival:
             try:
                 variants.append(variant_of(name_of(choices), trials, standing.after(choices)))
             except tilewave.TilewaveError as error:
@@ -87,7 +90,8 @@ def time_case(case, gpu, device, path, rehearsed, turn):
         rehearsed.wait()
     with turn:
         started = time.monotonic()
-        times = time_variants(variants, timer_for(Device(device).torch, MEMORY_SHARE), lambda _: None)
+        timer = timer_for(Device(device).torch, MEMORY_SHARE)
+        times = time_variants(variants, timer, lambda name: print(f"{time.monotonic() - started:6.1f} s  {name}"))
         record = json.loads(path.read_text())
         record["times"][case[0]] = times._asdict()
         path.write_text(json.dumps(record, indent=1))
