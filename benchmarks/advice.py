@@ -5,8 +5,8 @@
     python benchmarks/advice.py lines                   # on a GPU: runs the advised lines of PyTorch
 
 `measure` times every single choice, the advised combination, and each combination that differs from it in one choice,
-unless that is predicted to take over twice as long. It adds to its file after each network, and skips those that the
-file holds.
+unless that is predicted to take over twice as long. It adds to its file after each network, and skips those whose
+advised combination the file holds.
 """
 
 import argparse
@@ -60,11 +60,13 @@ def differences(one, other):
     return len({choice.field for choice in set(one) ^ set(other)})
 
 
-def variants_of(case, gpu, device):
+def variants_of(case, gpu, device, known):
     name, batch, train = case
     model, inputs = load_network(name, 1 if device == "cpu" else batch, None)
     trials, standing, ranking = ranked(tilewave.Predictor(gpu), model, inputs, train)
     variants, best = [variant_of(BASELINE, trials, standing)], ranking.best
+    if name_of(best.choices) in known:
+        return []
     for choices, _, prediction, *_ in ranking.tried:
         rival = differences(choices, best.choices) <= 1 and prediction.ms <= HOPELESS * best.prediction.ms
         if len(choices) == 1 or rival:
@@ -80,7 +82,10 @@ def time_case(case, gpu, device, path, rehearsed, turn):
     torch.set_num_threads(1)
     started = time.monotonic()
     try:
-        variants, timer = variants_of(case, gpu, device), timer_for(Device(device).torch, 0.02)
+        known = json.loads(path.read_text())["times"].get(case[0], {}).get("ms", {})
+        if not (variants := variants_of(case, gpu, device, known)):
+            return
+        timer = timer_for(Device(device).torch, 0.02)
         print(f"{case[0]}: ranked in {time.monotonic() - started:.0f} s", flush=True)
         timer.wall_us = lambda _: 0.0
         time_variants([one._replace(usage=one.usage._replace(mode="eager")) for one in variants], timer, lambda _: None)
@@ -91,7 +96,7 @@ def time_case(case, gpu, device, path, rehearsed, turn):
     with turn:
         started = time.monotonic()
         timer = timer_for(Device(device).torch, MEMORY_SHARE)
-        times = time_variants(variants, timer, lambda name: print(f"{time.monotonic() - started:6.1f} s  {name}"))
+        times = time_variants(variants, timer, lambda _: None)
         record = json.loads(path.read_text())
         record["times"][case[0]] = times._asdict()
         path.write_text(json.dumps(record, indent=1))
@@ -103,7 +108,7 @@ def measure(path, gpu, device, count):
     """A process for each network, so that none inherits plans or the slow state."""
     described, context = Device(device).describe(), multiprocessing.get_context("spawn")
     record = json.loads(path.read_text()) if path.exists() else {"device": described.name, "times": {}}
-    gpu, cases = gpu or described.key, [case for case in CASES[:count] if case[0] not in record["times"]]
+    gpu, cases = gpu or described.key, CASES[:count]
     path.write_text(json.dumps(record | {"gpu": gpu}))
     for group in (cases[start : start + usable_cores()] for start in range(0, len(cases), usable_cores())):
         shared = gpu, device, path, context.Barrier(len(group)), context.Lock()

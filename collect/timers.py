@@ -11,6 +11,7 @@ from . import stopping
 from .kernels import kernels_in, launch_alone
 
 Function = Callable[[], Any]
+HEAD_START_CYCLES = 120_000  # Enough for replays that take the GPU longer than the host takes to issue them.
 
 
 class Timing(NamedTuple):
@@ -79,10 +80,10 @@ def _repeat(function: Function, calls: int) -> None:
 class CudaTimer(Timer):
     PROBE_KERNELS = 60
     SLOW_STATE_US = 0.1 * PROBE_KERNELS  # The slow state adds 0.2 to 0.4 microseconds to each kernel.
-    HEAD_START_CYCLES = 120_000
 
-    def __init__(self, device: torch.device, memory_share: float = 1.0) -> None:
+    def __init__(self, device: torch.device, memory_share: float = 1.0, head_start: int = HEAD_START_CYCLES) -> None:
         super().__init__(device)
+        self._head_start = head_start
         torch.cuda.set_device(device)
         self._stream = torch.cuda.Stream()  # The default stream cannot be captured.
         torch.cuda.set_stream(self._stream)
@@ -125,7 +126,7 @@ class CudaTimer(Timer):
         samples: list[float] = []
         *marks, end = self._events
         while not stopping.enough(samples, budget_us):
-            torch.cuda._sleep(self.HEAD_START_CYCLES)  # Lets the host run ahead, so that the GPU never waits for it.
+            torch.cuda._sleep(self._head_start)  # Lets the host run ahead, so that the GPU never waits for it.
             for mark in marks:  # The replay before the first mark warms the caches.
                 replay()
                 mark.record(self._stream)
@@ -139,7 +140,7 @@ class CudaTimer(Timer):
         """After work on several streams, each later kernel of this process is slower. The probe shows it."""
         if probe_us > self._probe_base_us + self.SLOW_STATE_US:  # Once more, in case it was chance.
             start, end = self._events[:2]
-            torch.cuda._sleep(self.HEAD_START_CYCLES)
+            torch.cuda._sleep(self._head_start)
             self._probe()
             start.record(self._stream)
             self._probe()
@@ -179,5 +180,5 @@ class CudaTimer(Timer):
             torch.cuda.empty_cache()
 
 
-def timer_for(device: torch.device, memory_share: float = 1.0) -> Timer:
-    return CudaTimer(device, memory_share) if device.type == "cuda" else Timer(device)
+def timer_for(device: torch.device, memory_share: float = 1.0, head_start: int = HEAD_START_CYCLES) -> Timer:
+    return CudaTimer(device, memory_share, head_start) if device.type == "cuda" else Timer(device)

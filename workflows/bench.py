@@ -25,6 +25,7 @@ PHASES = "forward", "backward", "forward_backward"
 _GRAPH_US = 120  # Work that makes a graph's own launch time negligible.
 _BUDGET_US = 40_000
 _WARMUP_PASSES = 5  # As in DNNMark.
+_HEAD_START_CYCLES = 2_000_000  # A pass can take a few microseconds, so the host must have issued all before the first.
 _UNTIMED_ROUNDS = 2  # They raise the clocks of an idle GPU.
 
 
@@ -111,7 +112,7 @@ def measure_file(
     report = Report(file, hardware.describe().name, mode, iterations, warnings=list(network.warnings))
     with _strict_float32():
         with _naming(network, None):
-            watch = _Stopwatch(timer_for(hardware.torch), warmup, iterations)
+            watch = _Stopwatch(timer_for(hardware.torch, head_start=_HEAD_START_CYCLES), warmup, iterations)
         primitives = []
         for layer, own in zip(network.layers, passes, strict=True):
             with _naming(network, layer):
