@@ -4,7 +4,8 @@ python benchmarks/kernel_cycles.py measure OUT    # On a GPU. Writes OUT/kernels
 python benchmarks/kernel_cycles.py profile OUT    # Optional, with Nsight Compute. Writes OUT/counters.csv.
 python benchmarks/kernel_cycles.py score OUT [--gpu FIGURES.json] [--probes] [--only TEXT]    # Needs no GPU.
 
-Without OUT/listings.json.xz, as in datasets/kernel_cycles/, `score` compiles them again, which needs the same nvcc.
+`score` also reads kernels.json.xz. Without OUT/listings.json.xz, as in datasets/kernel_cycles/, it compiles the kernels
+again, which needs the nvcc that they were measured with.
 """
 
 import argparse
@@ -202,7 +203,8 @@ def listings_for(out, capability, with_probes):
 
 
 def score(out, gpu, with_probes, only):
-    results = json.loads((out / "kernels.json").read_text())
+    plain, packed = out / "kernels.json", out / "kernels.json.xz"
+    results = json.loads(plain.read_bytes() if plain.exists() else lzma.decompress(packed.read_bytes()))
     measured_on = Run.from_record(results["run"]).gpu
     listings = listings_for(out, measured_on.capability, with_probes)
     figures = find_figures(gpu or measured_on.key)

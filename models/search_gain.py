@@ -14,7 +14,6 @@ import xgboost
 from numpy.typing import NDArray
 
 from ..datasets.dataset import Dataset
-from ..datasets.splits import family_folds
 from ..features import hardware
 from ..features.hardware import Floats
 from ..features.table import feature_table
@@ -24,7 +23,7 @@ from .kind_model import SEARCHED_SHARES, KindModel
 from .packing import with_rounded_leaves
 
 MIN_PAIRS = 50  # Of a kind.
-_FOLDS, _MAX_TREES = 4, 400
+_TREES = 100  # Early stopping on so few pairs quits before it learns that a search slows small convolutions down.
 # Squared error, since networks add up times: a rare large gain must count in full.
 _PARAMETERS = {"max_depth": 4, "eta": 0.04, "colsample_bytree": 0.4, "min_child_weight": 8, "subsample": 0.8}
 
@@ -66,17 +65,13 @@ def pairs_by_kind(datasets: Sequence[Dataset], kinds: Mapping[str, KindModel]) -
 
 
 def fit_gain(pairs: Pairs, seed: int) -> xgboost.Booster | None:
-    """It predicts the searched time over the plain one. Trees are added while they help on families left out."""
-    families = pairs.family.tolist()
-    if len(families) < MIN_PAIRS or len(set(families)) < _FOLDS:
+    """It predicts the searched time over the plain one."""
+    if len(pairs.plain_us) < MIN_PAIRS:
         return None
     share, weight = np.clip(pairs.searched_us / pairs.plain_us, *SEARCHED_SHARES), np.sqrt(pairs.plain_us)
     data = xgboost.DMatrix(pairs.inputs, share, weight=weight / weight.mean(), nthread=1)
-    fold = np.array(list(map(family_folds(families, _FOLDS).get, families)))
-    splits = [(np.flatnonzero(fold != own), np.flatnonzero(fold == own)) for own in np.unique(fold)]
     parameters = _PARAMETERS | {"base_score": float(np.average(share, weights=weight)), "seed": seed, "nthread": 1}
-    tried = xgboost.cv(parameters, data, _MAX_TREES, folds=splits, early_stopping_rounds=20, as_pandas=False)
-    return with_rounded_leaves(xgboost.train(parameters, data, np.size(tried["test-rmse-mean"])))
+    return with_rounded_leaves(xgboost.train(parameters, data, _TREES))
 
 
 def with_search_gains(kinds: Mapping[str, KindModel], datasets: Sequence[Dataset], seed: int) -> dict[str, KindModel]:

@@ -66,7 +66,7 @@ def test_each_pass_has_the_shapes_of_pytorchs(layer, shape):
 def test_the_rules_of_support_match_the_survey():
     survey = store.load(SURVEY)
     refused = [row["item"] for row in survey.tables["failures"].to_pylist() if row["reason"] == "not supported"]
-    for texts, expected in ((survey.ops["op"].to_pylist()[::7], True), (refused[::7], False)):
+    for texts, expected in ((survey.ops["op"].to_pylist()[::7], True), (refused, False)):
         found = [parts_of(op_from_json(text)) for text in texts]
         wrong = [name != HEURISTIC and (name in supported(shape, way)) != expected for shape, way, name in found]
         assert sum(wrong) < 0.003 * len(wrong)
