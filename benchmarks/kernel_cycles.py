@@ -208,8 +208,8 @@ def score(out, gpu, with_probes, only):
     measured_on = Run.from_record(results["run"]).gpu
     listings = listings_for(out, measured_on.capability, with_probes)
     figures = find_figures(gpu or measured_on.key)
-    basis = "measured" if figures.measured else "PUBLISHED"
-    print(f"Measured on {measured_on.name}, predicted from {basis} figures of {figures.gpu.name}")
+    print(f"Measured on {measured_on.name}, predicted from the figures of {figures.gpu.name}")
+    print(*figures.warnings, sep="\n")
     if with_probes:
         score_probes({name: one for name, one in results["probes"].items() if only in name}, listings, figures)
         return
@@ -237,12 +237,16 @@ def score(out, gpu, with_probes, only):
 
 
 def score_probes(records, listings, figures):
+    print("Measured cycles for each unit of work, and the model's error, with the loop's body once and twice")
     for name, probe in records.items():
         launch = (probe["blocks_per_sm"] * figures.gpu.sm_count or 1, 1, 1), (probe["threads"], 1, 1)
         numbers = probe["rounds"], 0, probe["span"]
-        once, twice = (predict(listings[name], kernel, *launch, numbers, figures) for kernel in ("once", "twice"))
         count = probe["rounds"] * probe["repeats"] * probe["units"] * max(probe["blocks_per_sm"], 1)
-        print(f"{probe['cycles']:8.2f} measured {(twice - once) / count:8.2f} predicted  {name}", flush=True)
+        for length, kernel in enumerate(("once", "twice"), 1):
+            measured = statistics.median(probe[kernel])
+            predicted = predict(listings[name], kernel, *launch, numbers, figures) - figures.cycles["launch.latency"]
+            print(f"{measured / count / length:8.2f} {predicted / measured - 1:+6.0%}", end="")
+        print(f"  {name}", flush=True)
 
 
 def main():

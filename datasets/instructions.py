@@ -1,4 +1,4 @@
-"""The latencies and intervals of a GPU's instructions: measured by `tilewave microbench`, or else published."""
+"""The latencies and intervals of a GPU's instructions, as `tilewave microbench` measures them."""
 
 import functools
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import TilewaveError, first_line
 from .atomic import write_atomically
 from .forms import Rule, between, check_form, whole
-from .schema import Gpu, Run, gpu_from_record
+from .schema import Gpu, Run
 
 FIGURES_FORMAT = 1
 BUNDLED = Path(__file__).with_name("instruction_figures")
@@ -38,25 +38,19 @@ def find_figures(name: str) -> Figures:
     key = name.lower()
     if key.endswith(".json"):
         return _read(Path(name))
-    if key in (path.stem for path in BUNDLED.glob("*.json")):
+    keys = sorted(path.stem for path in BUNDLED.glob("*.json"))
+    if key in keys:
         return _read(BUNDLED / f"{key}.json")
-    if key in published()["gpus"]:
-        return published_figures(gpu_from_record(published()["gpus"][key]))
-    keys = sorted({*published()["gpus"], *(path.stem for path in BUNDLED.glob("*.json"))})
     raise TilewaveError(
         f"there are no instruction figures for {name!r}. Choose from {', '.join(keys)},"
         " or give the file that this writes on your card: tilewave microbench card.json"
     )
 
 
-def published_figures(gpu: Gpu) -> Figures:
+def published_cycles(gpu: Gpu) -> dict[str, float]:
     cycles = {name: float(entry["cycles"]) for name, entry in published()["figures"].items()}
     cycles["dram.interval"] = 32 * gpu.sm_count * gpu.sm_mhz / (published()["dram_share"] * gpu.memory_gb_per_s * 1e3)
-    warning = (
-        "the instruction figures are published or assumed, not measured, and the model is unchecked on a GPU."
-        " Measure them with: tilewave microbench card.json"
-    )
-    return Figures(gpu, cycles, False, (warning,))
+    return cycles
 
 
 def save_figures(path: Path, run: Run, cycles: Mapping[str, float], **more: Any) -> None:
@@ -79,7 +73,7 @@ def _read(path: Path) -> Figures:
         raise TilewaveError(f"{path} is not a file of `tilewave microbench`: {first_line(error)}") from error
     if float(gpu.capability) < 7:
         raise TilewaveError(f"the kernel model needs capability 7.0 or later, but the {gpu.name} has {gpu.capability}")
-    defaults = published_figures(gpu).cycles
+    defaults = published_cycles(gpu)
     missing = [name for name in defaults if name not in record["cycles"]]
     warning = (
         f"{path.name} lacks these figures, so Hopper's published ones stand in, not measured: {', '.join(missing)}"

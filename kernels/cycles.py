@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from .flow import Loop
 from .sampling import Sample, cut, mix, size
 from .schedule import Schedule
-from .steps import Program, Steps
+from .steps import BARRIER, Program, Steps
 
 # About as many steps as a schedule may issue, the share of the work that deserves no schedule of its own,
 # and the fewest waves to schedule.
@@ -80,4 +80,7 @@ class Cycles:
         schedule = Schedule(programs, resident, self._figures, endless=True)
         timed = sum(sizes) * max(self._budget // _steps_in(programs), 1)
         start = schedule.run(timed / 2)  # The first iterations only spread the warps out.
-        return (schedule.run(timed / 2 + timed) - start) / timed
+        rate = (schedule.run(timed / 2 + timed) - start) / timed
+        # With no barrier to hold them, warps on an emptier scheduler run ahead, but a block ends with its slowest.
+        held = any(step.kind == BARRIER for program in programs for steps in program for step in steps)
+        return rate if held else rate * schedule.lag()

@@ -4,12 +4,14 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 from .steps import AWAIT, BARRIER, COMMIT, MEMORY, OPERAND_CYCLES, PIPES, READ_WINDOW, Program, Step
 
 SCHEDULERS = 4
 _QUEUE = 5  # The memory instructions that a scheduler can have waiting. The source is that of READ_WINDOW.
+_FILL_PASSES = 0.3  # To write what arrives from L2 into L1, from benchmarks/kernel_probes.py.
 _MEMORY_PIPE = PIPES["memory"]
 
 
@@ -97,7 +99,7 @@ class Schedule:
                     banks[bank] = free = free if free > now + ports[1][bank] else now + ports[1][bank]
                     if free - READ_WINDOW + 1 > end:
                         end = free - READ_WINDOW + 1
-                pipes[pipe] = now + interval
+                pipes[pipe] = now + interval  # `_access` overrides that of memory.
             ready = end + stall
             if kind == MEMORY:
                 operands, done = self._access(warp, step, now)
@@ -114,6 +116,13 @@ class Schedule:
             else:
                 self._advance(warp, ready)
         return self._end
+
+    def lag(self) -> float:
+        """How far the average warp has come, over the warps of the most crowded schedulers. For `endless` blocks."""
+        laps = [[warp.lap + warp.at / len(warp.steps) for warp in warps] for warps in self._warps]
+        most = max(map(len, laps))
+        crowded = fmean(own for group in laps if len(group) == most for own in group)
+        return max(fmean(own for group in laps for own in group) / crowded, 1) if crowded else 1
 
     def _advance(self, warp: _Warp, ready: float) -> None:
         warp.at += 1
@@ -142,9 +151,9 @@ class Schedule:
         done = passed + step.latency
         if fetches is not None:
             arrivals = warp.block.arrivals
-            for number, fill_passes, fill_link, fill_dram, latency in fetches:
+            for number, fill_link, fill_dram, latency in fetches:
                 if (arrival := arrivals.get((warp.lap, number))) is None:
-                    self._path += fill_passes
+                    self._path += _FILL_PASSES
                     self._loads = max(self._loads, begin) + fill_link
                     self._dram = max(self._dram, begin) + fill_dram
                     arrival = arrivals[warp.lap, number] = max(self._loads, self._dram) + latency

@@ -17,7 +17,9 @@ PIPES = {unit: pipe for pipe, unit in enumerate(("memory", "other", *ARITHMETIC)
 READ_WINDOW = 3  # Each of a scheduler's two register banks gives one operand a cycle, within this many cycles.
 _REGISTER_CYCLES = 2  # To move a register between a scheduler and the data path.
 OPERAND_CYCLES = 10  # Until an instruction of varying latency has read its operands.
-_FILL_PASSES = 0.25  # To write a sector into L1.
+# These two are from benchmarks/kernel_probes.py.
+_WRITE_BACK_CYCLES = 0.25  # That each loaded register takes from its scheduler.
+_JUMP_CYCLES = 3  # For which a taken branch holds its scheduler.
 _GOLDEN = 0.6180339887  # Its multiples spread evenly, so they pick a share of the fills without a pattern.
 
 
@@ -50,7 +52,6 @@ class Fetch(NamedTuple):
     """A fill, in cycles."""
 
     number: int
-    passes: float
     link: float
     dram: float
     latency: float
@@ -98,7 +99,7 @@ class Steps:
             common = [s._replace(detail=(visit, len(visit.warps))) if s.kind == BARRIER else s for _, s in placed]
             varying = [(at, s, traffic.costs[visit, p]) for at, (p, s) in enumerate(placed) if p in visit.accesses]
             varying = [entry for entry in varying if entry[1].kind == MEMORY]
-            taken = common[-1]._replace(stall=max(common[-1].stall, self._figures["branch.latency"] - 1))
+            taken = self._taken(common[-1])
             for warp in visit.warps:
                 steps = common.copy()
                 for at, step, costs in varying:
@@ -111,19 +112,22 @@ class Steps:
                 program[warp] += steps
         return program
 
+    def _taken(self, branch: Step) -> Step:
+        latency = max(branch.length + branch.stall, self._figures["branch.latency"], _JUMP_CYCLES)
+        return branch._replace(length=_JUMP_CYCLES, stall=latency - _JUMP_CYCLES)
+
     def _request(self, cost: Cost, fetches: tuple[Fetch, ...]) -> Request:
         passes = cost.passes * self._figures["l1.interval" if cost.fills or cost.stored else "shared.interval"]
         if not cost.stored:
             return Request(passes, fetches if cost.fills else None)
         dram = cost.stored * self._footprint.misses.get(cost.array, 0) * self.dram_cycles
-        return Request(passes, fetches if cost.fills else None, cost.stored * self.store_cycles, dram)
+        return Request(passes, fetches if cost.fills else None, cost.slots * self.store_cycles, dram)
 
     def _fetch(self, fill: Fill) -> Fetch:
         share = self._footprint.misses.get(fill.array, 0)
         slow = "dram.latency" if self._footprint.in_dram else "l2.far_latency"
         latency = self._figures[slow if fill.number * _GOLDEN % 1 < share else "l2.latency"]
-        link, dram = fill.sectors * self.load_cycles, fill.sectors * share * self.dram_cycles
-        return Fetch(fill.number, fill.sectors * _FILL_PASSES, link, dram, latency)
+        return Fetch(fill.number, fill.slots * self.load_cycles, fill.sectors * share * self.dram_cycles, latency)
 
     def _merge(self, block: BasicBlock) -> list[tuple[int, Step]]:
         """Joins the runs of FP32 instructions, which a warp issues without giving up the scheduler."""
@@ -171,8 +175,10 @@ class Steps:
         unit = instruction.unit
         if self._without == (GLOBAL if unit in ("global", "local") else SHARED):
             return step._replace(stall=0, read=None)
-        moved = max(sum(name[0] == "R" for name in names) for names in (instruction.reads, instruction.writes))
-        interval = max(self._figures["memory.interval"], _REGISTER_CYCLES * moved)
+        banks = [int(name[1:]) % 2 for name in instruction.reads if name[0] == "R"]
+        loaded, reads = sum(name[0] == "R" for name in instruction.writes), (banks.count(0), banks.count(1))
+        step = step._replace(length=1 + _WRITE_BACK_CYCLES * loaded, ports=Ports(reads, reads, (0, 0)))
+        interval = max(self._figures["memory.interval"], _REGISTER_CYCLES * max(len(banks), loaded))
         latency = self._latency("l1" if unit in ("global", "local") else str(unit))
         request = Request(self._figures["shared.interval"])  # A shuffle's.
         return step._replace(kind=MEMORY, pipe=PIPES["memory"], interval=interval, latency=latency, detail=request)

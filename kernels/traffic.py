@@ -25,6 +25,7 @@ class Fill(NamedTuple):
     number: int
     sectors: int
     array: int
+    slots: int  # See `_slots`.
 
 
 class Cost(NamedTuple):
@@ -34,6 +35,7 @@ class Cost(NamedTuple):
     fills: tuple[Fill, ...] = ()
     stored: int = 0  # Sectors.
     array: int = UNKNOWN_ARRAY
+    slots: int = 0  # Of the stored sectors.
 
 
 @dataclass
@@ -141,16 +143,17 @@ class Traffic:
             array.touched += weight * (len(self._seen) - seen)
         if instruction.opcode in STORES:
             array.moved += weight * len(sectors)
-            return Cost(0, (), len(sectors), number)
+            return Cost(0, (), len(sectors), number, _slots(sectors))
         fills, missing = self._look_up(sectors) if cached else ({}, sectors)
         if missing:
-            fill = Fill(self._fills, len(missing), number)
+            fill = Fill(self._fills, len(missing), number, _slots(missing))
             self._fills += 1
             fills[fill] = None
             array.moved += weight * len(missing)
             if cached:
                 self._insert(missing, fill)
-        return Cost(0, tuple(fills), len(sectors) * instruction.opcode.startswith("ATOM"), number)
+        stored = sectors if instruction.opcode.startswith("ATOM") else []
+        return Cost(0, tuple(fills), len(stored), number, _slots(stored))
 
     def _look_up(self, sectors: list[int]) -> tuple[dict[Fill, None], list[int]]:
         fills, missing = dict[Fill, None](), []
@@ -171,6 +174,11 @@ class Traffic:
             self._lines.move_to_end(line)
         while len(self._lines) > self._capacity:
             self._lines.popitem(last=False)
+
+
+def _slots(sectors: list[int]) -> int:
+    """What they take of the link to L2, in sectors. A line takes at least two."""
+    return max(len(sectors), 2 * len({sector // _SECTORS_PER_LINE for sector in sectors}))
 
 
 def _cached(instruction: Instruction) -> bool:

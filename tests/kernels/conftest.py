@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tilewave.datasets.instructions import published_figures
+from tilewave.datasets.instructions import Figures, published_cycles
 from tilewave.kernels.files import pick
 from tilewave.kernels.listing import parse_listing
 
@@ -13,7 +13,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "kernels"
 @pytest.fixture(scope="session")
 def figures(h200):
     """Round numbers, from which a test can work out the cycles."""
-    return published_figures(h200)
+    return Figures(h200, published_cycles(h200), False)
 
 
 @pytest.fixture(scope="session")
