@@ -2,7 +2,7 @@
 
     python benchmarks/algorithms.py datasets/algorithms/* [--plot FILE]
 
-It trains a model for each fold of families, and ranks the convolutions that the fold left out. That takes about twenty
+It trains a model for each fold of families, and ranks the convolutions that the fold left out. That takes about thirty
 minutes on one core, and resumes. It needs no GPU.
 """
 
@@ -25,7 +25,7 @@ CASE = ["gpu", "convolution", "direction"]
 
 
 def with_parts(dataset):
-    table = dataset.ops.select(["op", "us"]).to_pandas().assign(gpu=dataset.gpu.key)
+    table = dataset.ops.select(["op", "us", "workspace_bytes"]).to_pandas().assign(gpu=dataset.gpu.key)
     parts = [parts_of(op_from_json(text)) for text in table["op"]]
     return table.join(pd.DataFrame(parts, table.index, columns=[*CASE[1:], "algorithm"]))
 
@@ -36,8 +36,9 @@ def held_out(datasets, jobs):
     for kind, samples in fitting.samples.items():
         for fold, (index, gpu) in itertools.product(range(SETTINGS.folds), enumerate(samples.gpus)):
             rows = np.flatnonzero((fitting.folds[kind] == fold) & (samples.gpu == index))
-            predicted = models[fold][kind].predict(samples.take(rows).columns, gpu).us
-            frames.append(pd.DataFrame({"op": np.array(samples.ops)[rows], "gpu": gpu.key, "predicted": predicted}))
+            found = models[fold][kind].predict(samples.take(rows).columns, gpu)
+            predicted = {"predicted": found.us, "predicted_bytes": found.workspace_bytes}
+            frames.append(pd.DataFrame({"op": np.array(samples.ops)[rows], "gpu": gpu.key, **predicted}))
     return pd.concat(frames)
 
 
@@ -53,6 +54,9 @@ def report(table):
     for means in (summary, costs.groupby("gpu")[["predicted", "heuristic"]].mean()):
         print(means.to_string(float_format="{:.1%}".format))
     print(f"Mean error of a predicted time: {(named['predicted'] / named['us'] - 1).abs().mean():.1%}")
+    large = named[named["workspace_bytes"] > 2**20]
+    errors = (large["predicted_bytes"] / large["workspace_bytes"] - 1).abs()
+    print(f"Median error of a workspace of over 1 MiB: {errors.median():.1%}")
 
 
 def winners(table):
