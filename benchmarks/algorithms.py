@@ -7,6 +7,7 @@ minutes on one core, and resumes. It needs no GPU.
 """
 
 import argparse
+import dataclasses
 import itertools
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tilewave.graph.op import op_from_json
 from tilewave.models import training
 from tilewave.models.settings import Means, Settings
 from tilewave.models.traces import cache_folder
+from tilewave.models.workspace import fit_workspace
 
 SETTINGS = Settings(folds=4, trials=0)
 CASE = ["gpu", "convolution", "direction"]
@@ -33,10 +35,12 @@ def with_parts(dataset):
 def held_out(datasets, jobs):
     fitting, _ = training.operator_training(datasets, SETTINGS, Means(cache_folder() / "training", jobs, print))
     models, frames = fitting.run(datasets), []
-    for kind, samples in fitting.samples.items():
-        for fold, (index, gpu) in itertools.product(range(SETTINGS.folds), enumerate(samples.gpus)):
+    for (kind, samples), fold in itertools.product(fitting.samples.items(), range(SETTINGS.folds)):
+        workspace = fit_workspace(samples.take(np.flatnonzero(fitting.folds[kind] != fold)), seed=SETTINGS.seed)
+        model = dataclasses.replace(models[fold][kind], workspace=workspace)
+        for index, gpu in enumerate(samples.gpus):
             rows = np.flatnonzero((fitting.folds[kind] == fold) & (samples.gpu == index))
-            found = models[fold][kind].predict(samples.take(rows).columns, gpu)
+            found = model.predict(samples.take(rows).columns, gpu)
             predicted = {"predicted": found.us, "predicted_bytes": found.workspace_bytes}
             frames.append(pd.DataFrame({"op": np.array(samples.ops)[rows], "gpu": gpu.key, **predicted}))
     return pd.concat(frames)

@@ -39,6 +39,19 @@ def test_independent_instructions_run_at_their_pipes_rates(cycles_a_trip):
         assert cycles_a_trip(body, 512) == pytest.approx(160 * 4 * interval, rel=0.02)
 
 
+def test_the_most_crowded_scheduler_sets_the_pace(cycles_a_trip):
+    body = [f"FADD R{number % 16}, R{number % 16}, 1" for number in range(160)]
+    assert cycles_a_trip(body, 5 * 32) == pytest.approx(cycles_a_trip(body, 8 * 32), rel=0.03)
+
+
+@pytest.mark.parametrize(("stride", "slots"), [(4, 4), (32, 32), (64, 32), (128, 64)])
+def test_a_line_takes_at_least_two_sectors_of_the_link(written, figures, stride, slots):
+    before = "S2R R0, SR_LANEID", f"IMAD R2, R0, {stride:#x}, RZ", "MOV R3, RZ"
+    kernel = written(*before, *["STG.E [R2.64], R0"] * 8, "@P0 BRA 0x30", "EXIT")
+    short, long = (Model(kernel, launch(1, 256, trips={1: n}), figures).cycles() for n in (100, 300))
+    assert (long - short) / (200 * 8 * 8) == pytest.approx(slots * figures.cycles["l2.store_interval"], rel=0.03)
+
+
 @pytest.mark.parametrize(("stride", "passes"), [(4, 1), (8, 2), (128, 32), (132, 1)])
 def test_bank_conflicts_cost_passes(cycles_a_trip, stride, passes):
     before = "S2R R0, SR_LANEID", f"IMAD R0, R0, {stride:#x}, RZ"
