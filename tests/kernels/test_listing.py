@@ -1,4 +1,5 @@
 import re
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -136,7 +137,8 @@ def test_a_damaged_listing_gives_cycles_or_a_clear_error(listings, figures, name
     )
     try:
         [kernel] = parse_listing("".join(words))
-        cycles = Model(kernel, Launch((2, 2, 1), (32, 2, 1), arguments), figures).cycles(rough=True)
+        with mock.patch("tilewave.kernels.walk._MAX_INSTRUCTIONS", 3000):  # An endless loop takes seconds otherwise.
+            cycles = Model(kernel, Launch((2, 2, 1), (32, 2, 1), arguments), figures).cycles(rough=True)
     except TilewaveError as error:
         assert re.search("line|loop|launch|addresses", str(error))
     else:
