@@ -45,11 +45,10 @@ def test_the_most_crowded_scheduler_sets_the_pace(cycles_a_trip):
 
 
 @pytest.mark.parametrize(("stride", "slots"), [(4, 4), (32, 32), (64, 32), (128, 64)])
-def test_a_line_takes_at_least_two_sectors_of_the_link(written, figures, stride, slots):
+def test_a_line_takes_at_least_two_sectors_of_the_link(cycles_a_trip, figures, stride, slots):
     before = "S2R R0, SR_LANEID", f"IMAD R2, R0, {stride:#x}, RZ", "MOV R3, RZ"
-    kernel = written(*before, *["STG.E [R2.64], R0"] * 8, "@P0 BRA 0x30", "EXIT")
-    short, long = (Model(kernel, launch(1, 256, trips={1: n}), figures).cycles() for n in (100, 300))
-    assert (long - short) / (200 * 8 * 8) == pytest.approx(slots * figures.cycles["l2.store_interval"], rel=0.03)
+    cycles = cycles_a_trip(["STG.E [R2.64], R0"] * 8, 256, before)
+    assert cycles / (8 * 8) == pytest.approx(slots * figures.cycles["l2.store_interval"], rel=0.03)
 
 
 @pytest.mark.parametrize(("stride", "passes"), [(4, 1), (8, 2), (128, 32), (132, 1)])

@@ -149,7 +149,7 @@ def test_what_the_card_lacks_is_left_out():
 def test_what_cannot_run_or_be_captured_is_left_out(predictor):
     found = rank(Trials(predictor, Awkward(nn.Conv2d(64, 64, 3)), LARGE), PLAIN)
     assert "cannot run" in found.left_out["channels-last"] and "no CUDA graph" in found.left_out["cuda-graph"]
-    assert {choice.field for choice in found.best.choices} - {"searched"} == {"precision"}
+    assert [choice.field for choice in found.best.choices] == ["precision", "searched"]
     assert any(text.startswith("a plain call exchanges values") for text in found.warnings)
 
 
