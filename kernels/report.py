@@ -126,10 +126,12 @@ def _totals(model: Model) -> dict[int, Totals]:
 
 def _busy(model: Model, cycles: float) -> dict[str, float]:
     block, steps = counts(model), model.steps()
+    loaded = sum(sample.share * sample.traffic.loaded_slots for sample in model.samples)
+    stored = sum(sample.share * sample.traffic.stored_slots for sample in model.samples)
     needed = {
         "issue": block.instructions / SCHEDULERS,
         "shared memory and L1": block.shared_passes + block.global_passes,
-        "L2": block.l2_bytes / SECTOR_BYTES * steps.load_cycles,
+        "L2": max(loaded * steps.load_cycles, stored * steps.store_cycles),  # Each direction has its own link.
         "DRAM": block.dram_bytes / SECTOR_BYTES * steps.dram_cycles,
     }
     return {name: min(own * model.blocks_per_sm / cycles, 1) for name, own in needed.items()}

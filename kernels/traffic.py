@@ -61,6 +61,7 @@ class Traffic:
         self.first_fills: dict[Repeat, int] = {}  # The number of the first fill after a loop's first iteration.
         self.totals: dict[int, Totals] = {}
         self.arrays: dict[int, Array] = {}
+        self.loaded_slots = self.stored_slots = 0.0  # Over the block. See `_slots`.
         self.guessed: set[int] = set()  # The places whose addresses are unknown.
         self._instructions, self._capacity = instructions, l1_bytes // LINE_BYTES
         self._lines: OrderedDict[int, dict[int, Fill]] = OrderedDict()
@@ -100,6 +101,7 @@ class Traffic:
             totals.sectors += weight * len(sectors)
             if not cached or sectors != last:
                 cost = self._request(instruction, sectors, access.addresses is not None, cached, weight)
+            self.stored_slots += weight * cost.slots
             costs.append(Cost(count, *cost[1:]))
             last = sectors
         return costs
@@ -150,6 +152,7 @@ class Traffic:
             self._fills += 1
             fills[fill] = None
             array.moved += weight * len(missing)
+            self.loaded_slots += weight * fill.slots
             if cached:
                 self._insert(missing, fill)
         stored = sectors if instruction.opcode.startswith("ATOM") else []

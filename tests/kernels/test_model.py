@@ -51,6 +51,14 @@ def test_a_line_takes_at_least_two_sectors_of_the_link(cycles_a_trip, figures, s
     assert cycles / (8 * 8) == pytest.approx(slots * figures.cycles["l2.store_interval"], rel=0.03)
 
 
+@pytest.mark.parametrize("stride", [4, 128])
+@pytest.mark.parametrize("access", ["STG.E [R2.64], R0", "LDG.E.STRONG.GPU R{}, [R2.64]"])
+def test_a_kernel_that_waits_for_the_link_shows_it_as_busy(written, figures, access, stride):
+    before = "S2R R0, SR_LANEID", f"IMAD R2, R0, {stride:#x}, RZ", "MOV R3, RZ"
+    kernel = written(*before, *map(access.format, range(4, 20)), "@P0 BRA 0x30", "EXIT")
+    assert report(kernel, launch(SMS, 512, trips={1: 1000}), figures).busy["L2"] == pytest.approx(1, abs=0.05)
+
+
 @pytest.mark.parametrize(("stride", "passes"), [(4, 1), (8, 2), (128, 32), (132, 1)])
 def test_bank_conflicts_cost_passes(cycles_a_trip, stride, passes):
     before = "S2R R0, SR_LANEID", f"IMAD R0, R0, {stride:#x}, RZ"
