@@ -4,9 +4,9 @@
     python benchmarks/advice.py score advice.json
     python benchmarks/advice.py lines                   # on a GPU: runs the advised lines of PyTorch
 
-`measure` times every single choice, the advised combination, and each combination that differs from it in one choice,
-unless that is predicted to take over twice as long. It adds to its file after each network, and skips those whose
-advised combination the file holds.
+`measure` times every single choice, each combination that is predicted within 20% of the advised one, and each that
+differs from it in one choice, unless that is predicted to take over twice as long. It adds to its file after each
+network, and skips those whose advised combination the file holds.
 """
 
 import argparse
@@ -48,7 +48,7 @@ CASES = (  # The name, the batch size, and whether it is a training step.
     ("gernet_m", 8, True),
 )
 LIMIT = 0.03
-HOPELESS = 2
+CLOSE, HOPELESS = 1.2, 2  # Predicted times, over that of the advised combination.
 
 
 def ranked(predictor, model, inputs, train):
@@ -68,8 +68,8 @@ def variants_of(case, gpu, device, known):
     if name_of(best.choices) in known:
         return []
     for choices, _, prediction, *_ in ranking.tried:
-        rival = differences(choices, best.choices) <= 1 and prediction.ms <= HOPELESS * best.prediction.ms
-        if len(choices) == 1 or rival:
+        reach = HOPELESS if differences(choices, best.choices) <= 1 else CLOSE
+        if len(choices) == 1 or prediction.ms <= reach * best.prediction.ms:
             try:
                 variants.append(variant_of(name_of(choices), trials, standing.after(choices)))
             except tilewave.TilewaveError as error:
