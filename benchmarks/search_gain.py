@@ -29,9 +29,10 @@ def held_out_shares(pairs):
 
 
 def family_error(pairs, shares):
-    """Of the summed time of each family's convolutions, given their true plain times."""
+    """Mean and median, of the summed time of each family's convolutions, given their true plain times."""
     _, family = np.unique(pairs.family, return_inverse=True)
-    return np.abs(np.bincount(family, pairs.plain_us * shares) / np.bincount(family, pairs.searched_us) - 1).mean()
+    errors = np.abs(np.bincount(family, pairs.plain_us * shares) / np.bincount(family, pairs.searched_us) - 1)
+    return f"{errors.mean():.1%}, {np.median(errors):.1%}"
 
 
 if __name__ == "__main__":
@@ -40,14 +41,14 @@ if __name__ == "__main__":
     parser.add_argument("--into", type=Path)
     args = parser.parse_args()
     data, model = list(map(datasets.load, args.datasets)), store.load(args.into or store.BUNDLED)
-    print(f"{'':18}pairs  time saved  gain over 10%  error of a family: learned  no gain")
+    print(f"{'':18}pairs  time saved  gain over 10%  mean and median error of a family: learned       no gain")
     for kind, pairs in pairs_by_kind(data, model.kinds).items():
         if len(set(pairs.family)) < 4:
             print(f"{kind}: too few families to leave any out")
             continue
         saved, clear = 1 - pairs.searched_us.sum() / pairs.plain_us.sum(), pairs.searched_us < 0.9 * pairs.plain_us
         learned, none = (family_error(pairs, shares) for shares in (held_out_shares(pairs), 1))
-        print(f"{kind:16}{len(clear):7,}{saved:12.1%}{clear.mean():15.1%}{learned:28.1%}{none:9.1%}")
+        print(f"{kind:16}{len(clear):7,}{saved:12.1%}{clear.mean():15.1%}{learned:>44}{none:>14}")
     if args.into:
         training = json.loads((args.into / store.MANIFEST).read_text())["training"]
         for own in data:
