@@ -15,6 +15,7 @@ class Precision(NamedTuple):
     conv_tf32: bool = True  # Also recurrent layers, which cuDNN runs.
     matmul_tf32: bool = False
     autocast: str | None = None
+    linear: str | None = None  # The 8-bit dtype of the weights and inputs of linear layers.
 
 
 PRECISIONS = {
@@ -25,6 +26,8 @@ PRECISIONS = {
     "bf16": Precision("bfloat16"),
     "amp-fp16": Precision("float32", autocast="float16"),
     "amp-bf16": Precision("float32", autocast="bfloat16"),
+    "fp8": Precision("bfloat16", linear="float8_e4m3fn"),
+    "int8": Precision("bfloat16", linear="int8"),
 }
 LAYOUTS = ("nchw", "nhwc")
 MODES = ("graph", "eager")
@@ -59,6 +62,8 @@ class RunConfig:
             check_choice("optimizer", named, OPTIMIZERS)
             if not self.train:
                 raise TilewaveError("an optimizer needs a training step: add train=True, or --train")
+        if self.train and self.arithmetic.linear:
+            raise TilewaveError(f"{self.precision} is modelled for inference only: train in bf16 or amp-bf16")
         if self.train and self.fold_bn:
             raise TilewaveError("batch norms can be folded for inference only: leave out fold_bn or train")
 

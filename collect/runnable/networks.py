@@ -12,6 +12,7 @@ from ...graph.operators.optimizers import OPTIMIZERS
 from ...graph.pytorch.convert import DTYPES, meta_tensor
 from ...graph.pytorch.holders import outputs_of
 from ...graph.pytorch.inputs import Arguments
+from ...graph.pytorch.quantise import quantise
 from ...graph.pytorch.stand_in import StandIns
 from ...graph.pytorch.step import loss_of
 from ...graph.pytorch.tf32 import allow_tf32
@@ -77,6 +78,7 @@ def bind_network(
     for module in copy.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
+    quantise(copy, config, copies)
     copies.as_inputs = True
     args, kwargs = copies.whole(arguments, cast=True)
     forward = _compiled(copy, {True: {id(copy)}, False: set(), None: copies.compiled}[config.compile])
@@ -89,7 +91,7 @@ def bind_network(
             return forward(*args, **kwargs)
 
     if not config.train:
-        return call, copies.total_bytes
+        return call, copies.total_bytes - copies.dropped_bytes
     weights = [weight for weight in copies.parameters.values() if weight.requires_grad]
     optimizer = new_optimizer(config.optimizer, weights) if config.optimizer and weights else None
     states = OPTIMIZERS[config.optimizer].states if config.optimizer else 0

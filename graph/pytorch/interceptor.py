@@ -15,6 +15,7 @@ from . import notes
 from .attention import without_causal_bias
 from .convert import META, map_tensors, tensors_in
 from .device_queries import QUERIES, asked_by, is_gpu
+from .eight_bits import QuantisedWeight
 from .fused_operators import FUSED_OPERATORS
 from .guesses import Call
 from .higher_order import has_eager_kernel, nothing, run_higher_order, with_globals
@@ -33,6 +34,8 @@ class Interceptor(TorchFunctionMode):
         recorder.interceptor = weakref.ref(self)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and QuantisedWeight in types:  # The weight takes over, and its calls come back here.
+            return NotImplemented
         kwargs = kwargs or {}
         self.recorder.limits.check()
         self.recorder.function_calls += 1

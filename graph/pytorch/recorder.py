@@ -32,6 +32,7 @@ from .convert import (
 from .cuda_strides import with_cuda_strides
 from .custom_operators import has_fake_kernel, is_written_in_python
 from .decompositions import DECOMPOSITIONS
+from .eight_bits import QuantisedWeight
 from .footprint import Footprint
 from .guesses import Call, Guesser
 from .meta_kernels import check_operands, meta_result
@@ -125,6 +126,8 @@ class Recorder(ThreadMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.limits.check()
+        if QuantisedWeight in types:  # It calls operators on its parts, which come back here.
+            return NotImplemented
         kwargs = kwargs or {}
         if func is aten._convolution.default:  # As `torch.jit.trace` stores it: with cuDNN's global flags at the end.
             func, args = aten.convolution.default, args[:9]

@@ -23,6 +23,7 @@ from .inputs import Arguments, check_sizes
 from .interceptor import Interceptor
 from .notes import COMPILED, OTHER_MODE
 from .patches import ActiveTrace, apply_patches
+from .quantise import quantise
 from .randomness import OwnDraws
 from .recorder import Recorder
 from .settings import Settings
@@ -143,6 +144,7 @@ class CallTracer:
             with OwnDraws():
                 model.train() if self.config.train else model.eval()
             modules = dict(named(model))
+        quantise(model, self.config, self.stand_ins)
         for name, module in modules.items():
             self._prepare(name, module, module._call_impl)
         self._watch_code(set(map(type, modules.values())))

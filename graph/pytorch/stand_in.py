@@ -38,6 +38,7 @@ class StandIns:
         self.layout = layout
         self.train = train
         self.parameters: dict[int, torch.Tensor] = {}  # The stand-ins, by their ids.
+        self.dropped_bytes = 0  # Of the stand-ins that quantising has replaced.
         self.values = Values()
         self.footprint = Footprint()
         self.side_effects = SideEffects(self.footprint)
@@ -111,7 +112,7 @@ class StandIns:
 
     def resident_bytes(self) -> int:
         built = [tensor for tensor in self._lazy if not nn.parameter.is_lazy(tensor)]
-        return self.values.source_bytes() + sum(allocated(tensor.nbytes) for tensor in built)
+        return self.values.source_bytes() + sum(allocated(tensor.nbytes) for tensor in built) - self.dropped_bytes
 
     def arguments(self, arguments: Any) -> tuple[Any, list[torch.Tensor]]:
         """Return a copy of a call's arguments, and the tensors in it."""

@@ -13,6 +13,7 @@ from ..misses import MissError, log_miss
 from .assumptions import Assumptions
 from .environment import isolated, pause_gc
 from .inputs import Arguments, readings
+from .quantise import STORED_PRECISION
 from .reuse.seen import SeenCalls
 from .reuse.survey import Survey
 from .reuse.tracer import ReusingTracer
@@ -64,6 +65,8 @@ def _with_reuse(model: nn.Module, inputs: Any, config: RunConfig, cast: bool, se
         if config.train or config.arithmetic.autocast:
             raise MissError("it is a training step" if config.train else "autocast is on")
         survey = Survey(model, seen.forms, seen.guards)
+        if config.arithmetic.linear or any(STORED_PRECISION in each.state for each in survey.outlines.values()):
+            raise MissError("its linear layers have 8 bits")
         first, again = functools.partial(ReusingTracer, config, survey, seen), functools.partial(_again, config)
         return _first_that_runs(model, seen.readings(model, survey.form, inputs), cast, first, again)
     except EndlessError:

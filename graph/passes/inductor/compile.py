@@ -12,6 +12,7 @@ from ...memory import by_last_use
 from .attention import fused_attention
 from .builder import Builder
 from .dataflow import calls_of
+from .int8 import without_weight_copies
 from .ir import EAGER, OpCall, Scheduled, Value
 from .launches import CompiledNode, Launches, needed
 from .layout import census_of
@@ -36,7 +37,7 @@ def compile_graph(graph: Graph, modules: Collection[str] = ("",), around: Surrou
     if graph.is_compiled:
         return graph
     regions = _regions(graph, modules)
-    if replaced := fused_attention(graph, regions):
+    if replaced := fused_attention(graph, regions) | without_weight_copies(graph, regions):
         graph = graph.rewritten(replaced)
         regions = _regions(graph, modules)
     calls, values = calls_of(graph, regions, dict.fromkeys(around.input_buffers, around.input_order))
