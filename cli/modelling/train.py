@@ -3,7 +3,7 @@
 import json
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,9 @@ from ...errors import TilewaveError
 from ..shared import options
 from ..shared.outputs import checked_file, checked_folder
 from ..shared.printing import log, print_table, print_warnings
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _COLUMNS = {
     "flops": "FLOPs",
@@ -42,13 +45,21 @@ def train(
             help="Share the searches with other machines, through this database or journal file.",
         ),
     ] = None,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="KIND,...", help="Fit only these operator kinds, and put them into the model in --out."),
+    ] = None,
     only_compiled: Annotated[
         bool, typer.Option("--only-compiled", help="Train only the part for compiled networks, of the model in --out.")
     ] = False,
 ) -> None:
     """Train a model on measurements. Run it again to resume."""
     from ...datasets import store
+    from ...models.measured.learned_kinds import checked_kinds
 
+    if only is not None and only_compiled:
+        raise TilewaveError("--only and --only-compiled cannot be combined: run one, and then the other")
+    kinds = [] if only is None else checked_kinds(only.split(","))
     out = checked_folder(out, [*(datasets or ()), storage])
     loaded = [store.load(source) for source in datasets or store.bundled_names()]
     from ...models.measured.traces import cache_folder
@@ -65,8 +76,14 @@ def train(
 
     shared = None if storage is None else StudyStorage(storage)
     resources = TrainingResources(work or cache_folder() / "training", jobs, log_timed, device, shared)
+    settings = TrainingSettings(folds, trials, effort, seed)
+    if kinds:
+        from ...models.training.refit import refit_kinds
+
+        _print_kinds(kinds, refit_kinds(loaded, kinds, out, settings, resources))
+        return
     fit = training.retrain_compiled if only_compiled else training.train
-    model = fit(loaded, out, TrainingSettings(folds, trials, effort, seed), resources)
+    model = fit(loaded, out, settings, resources)
     several_gpus = len(model_folder.load(out).validations) > 1  # The compiled part may have fewer.
     for key, validation in model.validations.items():
         name = out / key if several_gpus else out
@@ -75,6 +92,20 @@ def train(
         advice = f"It is saved as {name}, but is not recommended." if notice else f"Use it with: --gpu {name}"
         print(f"{key}: held-out {'compiled ' * only_compiled}network error {error}. {advice}")
         print_warnings([str(notice)] if notice else [])
+
+
+def _print_kinds(kinds: list[str], held_out: "pd.DataFrame") -> None:
+    from ...models.evaluation.results import mean_error
+
+    groups = dict(list(held_out.groupby("kind"))) if len(held_out) else {}
+    for kind in kinds:
+        if kind not in groups:
+            print(f"{kind}: held-out error unknown, since all its families are in one fold")
+            continue
+        errors = (
+            f"{mean_error(own):.1%} on {gpu} ({len(own):,} operators)" for gpu, own in groups[kind].groupby("gpu")
+        )
+        print(f"{kind}: held-out error {', '.join(errors)}")
 
 
 def evaluate(

@@ -1,6 +1,7 @@
 """Holds predictions beside measurements, in the tables that `evaluate` reads and that a model folder stores."""
 
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 _MAX_ROWS = 1500  # Of each operator kind on each GPU. A random sample gives the same errors from a small file.
 _STEPS = 2**12  # Of a stored number's mantissa. That keeps it to 0.03%, in half the space.
 _SLACK = 1.01  # Keeps the network that sets a width inside it after its times are rounded.
+_ORDER = ["gpu", "kind", "family"]
 _SHARED = dict.fromkeys(("gpu", "family"), pa.string())
 _SHARED |= dict.fromkeys(("measured_us", "predicted_us", "roofline_us"), pa.float32())
 _COLUMNS = {
@@ -73,18 +75,33 @@ def check_facts(operators: pd.DataFrame, networks: pd.DataFrame, steps: pd.DataF
 
 
 def save(results: Results, folder: Path) -> None:
-    operators = results.operators
-    if len(operators):
-        shuffled = operators.sample(frac=1, random_state=0)
-        operators = shuffled.groupby(["gpu", "kind", shuffled["family"].str.startswith("staircase")]).head(_MAX_ROWS)
-        operators = operators.sort_values(["gpu", "kind", "family"])
-    for name, frame in Results(operators, results.networks)._asdict().items():
-        narrow = frame.assign(**{name: _rounded(frame[name]) for name in frame.select_dtypes("floating")})
-        table = pa.Table.from_pandas(narrow, preserve_index=False)
-        table = table.replace_schema_metadata({"format": str(FORMAT_VERSION)})
-        sink = pa.BufferOutputStream()
-        pq.write_table(table, sink, compression="zstd", compression_level=19, write_page_checksum=True)
-        write_atomically(folder / f"held_out_{name}.parquet", sink.getvalue().to_pybytes())
+    _save_table("operators", _sampled(results.operators), folder)
+    _save_table("networks", results.networks, folder)
+
+
+def replace_operators(stored: pd.DataFrame, kinds: Collection[str], new: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    """Save the `stored` operator results with new ones for these kinds, and return them."""
+    kept = stored[~stored["kind"].isin(kinds)]
+    operators = pd.concat([kept, _sampled(new)]).sort_values(_ORDER) if len(new) else kept
+    _save_table("operators", operators, folder)
+    return operators
+
+
+def _sampled(operators: pd.DataFrame) -> pd.DataFrame:
+    if not len(operators):
+        return operators
+    shuffled = operators.sample(frac=1, random_state=0)
+    groups = shuffled.groupby(["gpu", "kind", shuffled["family"].str.startswith("staircase")])
+    return groups.head(_MAX_ROWS).sort_values(_ORDER)
+
+
+def _save_table(name: str, frame: pd.DataFrame, folder: Path) -> None:
+    narrow = frame.assign(**{column: _rounded(frame[column]) for column in frame.select_dtypes("floating")})
+    table = pa.Table.from_pandas(narrow, preserve_index=False)
+    table = table.replace_schema_metadata({"format": str(FORMAT_VERSION)})
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", compression_level=19, write_page_checksum=True)
+    write_atomically(folder / f"held_out_{name}.parquet", sink.getvalue().to_pybytes())
 
 
 def _rounded(values: "pd.Series[float]") -> NDArray[np.float32]:

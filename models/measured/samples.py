@@ -1,7 +1,7 @@
 """Turns datasets into what operator models learn from: features, targets and the kernels that the library chose."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,11 +18,12 @@ from ...features.hardware import Floats
 from ...features.kernels import Kernel, Launch
 from ...features.table import Columns, feature_table
 from ...graph.kinds import UNKNOWN
-from ...graph.op import op_from_json
+from ...graph.op import kind_in_json, op_from_json
 from ...graph.operators.attention import is_fused
 from ...graph.passes.cudnn_benchmark import is_benchmarked
 from ..operators.predict import learned_as
 from .kernel_classes import OTHER_KERNEL, KernelChoice, classify, describe_launches, find_kernels
+from .learned_kinds import LEARNED_KINDS
 from .parallel import Call, in_parallel
 
 _CHUNK_ROWS = 20_000
@@ -72,28 +73,35 @@ class _Chunk(NamedTuple):
     launches: list[Launch | None]
 
 
-def samples_by_kind(datasets: Sequence[Dataset], jobs: int = 1) -> dict[str, Samples]:
-    """Group the measured operators by kind. One that a GPU measured several times counts once, at its median."""
+def samples_by_kind(datasets: Sequence[Dataset], jobs: int = 1, only: Collection[str] = ()) -> dict[str, Samples]:
+    """Group the measured operators by kind. One that a GPU measured several times counts once, at its median.
+
+    If `only` names some kinds, the others are not read.
+    """
     parts: dict[str, list[_Chunk]] = defaultdict(list)
-    for found in in_parallel(jobs, (call for gpu, data in enumerate(datasets) for call in _chunks(data, gpu))):
+    for found in in_parallel(jobs, (call for gpu, data in enumerate(datasets) for call in _chunks(data, gpu, only))):
         for kind, part in found.items():
             parts[kind].append(part)
     return {kind: _joined(kind, parts[kind], [dataset.gpu for dataset in datasets]) for kind in sorted(parts)}
 
 
-def _chunks(dataset: Dataset, gpu: int) -> Iterator[Call]:
+def _chunks(dataset: Dataset, gpu: int, only: Collection[str]) -> Iterator[Call]:
     table = dataset.ops.select(["op", "family", "us", "calls", "workspace_bytes"]).to_pandas()
+    if only:
+        table = table[table["op"].map(kind_in_json).isin([LEARNED_KINDS[kind] for kind in only])].copy()
     table["us"] = hardware.without_graph_launch_us(dataset.gpu, table["us"].astype(np.float64), table["calls"])
     table = table.assign(us=table.groupby("op")["us"].transform("median"), gpu=gpu).drop_duplicates("op")
     for start in range(0, len(table), _CHUNK_ROWS):
         rows = table.iloc[start : start + _CHUNK_ROWS]
-        yield partial(_read, rows.copy(), dataset.ops["kernels"].take(rows.index.to_numpy()), dataset.gpu)
+        yield partial(_read, rows.copy(), dataset.ops["kernels"].take(rows.index.to_numpy()), dataset.gpu, only)
 
 
-def _read(table: pd.DataFrame, kernels: pa.ChunkedArray, gpu: Gpu) -> dict[str, _Chunk]:
+def _read(table: pd.DataFrame, kernels: pa.ChunkedArray, gpu: Gpu, only: Collection[str]) -> dict[str, _Chunk]:
     ops, launched = [op_from_json(text) for text in table["op"]], kernels.to_pylist()
     members: dict[str, list[int]] = defaultdict(list)
     for row, op in enumerate(ops):
+        if only and learned_as(op) not in only:
+            continue
         if is_benchmarked(op):  # Only fit/cudnn_benchmark.py learns from these.
             continue
         if op.kind != UNKNOWN and (op.kind != "attention" or is_fused(op)):  # The tracer takes the unfused form apart.

@@ -50,6 +50,11 @@ MANIFEST_FORM = {
     "adaptation": Maybe(_ADAPTATION),
     "kinds": {str: {"nets": [_FILE], "booster": _FILE, "workspace": Maybe(_FILE), "searched": Maybe(_FILE)}},
 }
+# What predicting does not read, but replacing some kinds does.
+TRAINING_FORM = {
+    "training": {"runs": Maybe({str: [TEXT]}), "refitted": Maybe({str: ANYTHING})},
+    "gpus": {str: {"facts": {"operators": Maybe(_SIZE)}}},
+}
 
 
 def kind_form(entry: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..model import Model
 from ..network.host import HostModel
 from ..operators.kind_model import KindModel
 from .manifest import MANIFEST as MANIFEST
-from .manifest import MANIFEST_FORM
+from .manifest import MANIFEST_FORM, TRAINING_FORM
 from .parts import StoredKinds, files_of, read_adaptation, read_gnn, read_validation, reading
 from .writing import NewFiles, adaptation_entry, gnn_entry, kind_entry, validation_entry
 
@@ -74,7 +74,6 @@ def check_writable(folder: Path) -> None:
 
 def save(model: Model, folder: Path, training: dict[str, Any]) -> None:
     """Save a model. Files are named by their hash and the manifest comes last, so a crash leaves the old one whole."""
-    old_files = set(files_in(json.loads((folder / MANIFEST).read_bytes()))) if (folder / MANIFEST).exists() else set()
     files = NewFiles()
     base = model.kinds.base if isinstance(model.kinds, AdaptedKinds) else model.kinds
     # Packing boosters again would take longer than calibrating them did.
@@ -94,6 +93,31 @@ def save(model: Model, folder: Path, training: dict[str, Any]) -> None:
         "step_context": gnn_entry("step_gnn", model.step_gnn, files),
         "kinds": kinds,
     }
+    _replace(folder, files, manifest)
+
+
+def trained_manifest(folder: Path) -> dict[str, Any]:
+    """Return the manifest of a trained model, so that a part of that model can be replaced."""
+    if not is_model(folder) or load(folder).adaptation:
+        raise TilewaveError(f"{folder} holds no trained model. Train one first, or name its folder with --out")
+    manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+    if manifest["format"] < TRAINED_FORMAT:
+        raise TilewaveError(f"the model in {folder} is too old to start from. Train all of it again")
+    with reading(folder):
+        check_form(manifest, TRAINING_FORM, "manifest")
+    return manifest
+
+
+def save_kinds(kinds: Mapping[str, KindModel], folder: Path, manifest: dict[str, Any]) -> None:
+    """Add these operator models to a folder's manifest, or replace its own. Its other files are not touched."""
+    files = NewFiles()
+    entries = manifest["kinds"] | {kind: kind_entry(kind, part, files) for kind, part in kinds.items()}
+    _replace(folder, files, manifest | {"kinds": entries})
+
+
+def _replace(folder: Path, files: NewFiles, manifest: dict[str, Any]) -> None:
+    """Write the files and the manifest, and then remove the files that only the old manifest named."""
+    old_files = set(files_in(json.loads((folder / MANIFEST).read_bytes()))) if is_model(folder) else set()
     files.write(folder, manifest)
     for name in old_files - set(files_in(manifest)):
         (folder / Path(name).name).unlink(missing_ok=True)

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ...datasets.dataset import Dataset
 from ...datasets.io.atomic import write_atomically
 from ...graph.kinds import KINDS
 from ..fit import kind_fit, net_fit
+from ..fit.cudnn_benchmark import with_cudnn_benchmark
+from ..measured.cases import operator_results
 from ..measured.parallel import Call, in_parallel, with_one_thread
 from ..measured.samples import Samples
 from ..measured.surveyed import KernelPicks, picks_by_kind
@@ -45,7 +48,7 @@ class OperatorTraining:
         self.folds = {kind: np.array([fold_of[name] for name in part.family]) for kind, part in self.samples.items()}
         every_part = itertools.product(self.samples, range(FINAL, settings.folds))
         self.parts = [(kind, fold) for kind, fold in every_part if (self.folds[kind] != fold).any()]
-        self.settings, self.resources = settings, resources
+        self.fold_of, self.settings, self.resources = fold_of, settings, resources
         self.options: dict[str, Any] = {"seed": settings.seed, "effort": settings.effort}
 
     def rows(self, kind: str, without: int) -> Samples:
@@ -72,6 +75,18 @@ class OperatorTraining:
             for fold, model in found.items():
                 models[fold][kind] = dataclasses.replace(model, blend=blend)
         return models
+
+    def held_out(self, models: Mapping[int, Mapping[str, KindModel]]) -> pd.DataFrame:
+        """Predict each operator by the model that has not seen its family. A kind within one fold has no such model."""
+        checked = {kind: self.samples[kind] for kind in sorted(self.samples) if np.ptp(self.folds[kind])}
+        return operator_results(checked, lambda family: models[self.fold_of[family]]) if checked else pd.DataFrame()
+
+    def final(self, models: Mapping[int, Mapping[str, KindModel]], datasets: Sequence[Dataset]) -> dict[str, KindModel]:
+        """Return the models of all the data, with their boosters for the workspace and for `cudnn.benchmark`."""
+        names, fit = sorted(self.samples), partial(kind_fit.fit_workspace, **self.options)
+        fits = in_parallel(self.resources.jobs, (partial(fit, self.rows(kind, FINAL)) for kind in names))
+        kinds = {k: dataclasses.replace(models[FINAL][k], workspace=fit) for k, fit in zip(names, fits, strict=True)}
+        return with_cudnn_benchmark(kinds, datasets, self.settings.seed)
 
     def fit(self, datasets: Sequence[Dataset]) -> dict[str, dict[str, Any]]:
         """Write the parts that are missing, and return the boosters' parameters."""

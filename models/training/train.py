@@ -8,9 +8,8 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,16 +21,13 @@ from ...datasets.splits import family_folds
 from ...errors import TilewaveError
 from ..evaluation import results
 from ..evaluation.results import Results
-from ..fit.cudnn_benchmark import with_cudnn_benchmark
 from ..fit.host_fit import host_of
-from ..fit.kind_fit import fit_workspace
-from ..measured.cases import measured_networks, network_cases, operator_results, repeated_operators
-from ..measured.parallel import in_parallel
-from ..measured.samples import Samples, samples_by_kind
+from ..measured.cases import measured_networks, network_cases, repeated_operators
+from ..measured.learned_kinds import MIN_ROWS, check_enough
+from ..measured.samples import samples_by_kind
 from ..measured.traces import version_warnings
 from ..model import Model
 from ..network.gnn_features import FEATURES
-from ..operators.kind_model import KindModel
 from ..store import model_folder
 from .compiled import MIN_COMPILED, train_compiled
 from .gnn import fit_gnns
@@ -39,17 +35,15 @@ from .operators import FINAL, OperatorTraining
 from .settings import TrainingResources, TrainingSettings
 from .validation import validation_of
 
-_MIN_ROWS = 10  # A kind with fewer gets no model, and is guessed.
+_NOTHING_HELD_OUT = "no operator can be held out: measure operators from more families"
 _OPERATORS_A_NETWORK = 60  # Balances the folds in both.
 
 
 def train(sources: Sequence[Dataset], out: Path, settings: TrainingSettings, resources: TrainingResources) -> Model:
     """Train a model and save it in `out`. Finished work stays in `resources.work`, so an interrupted call resumes."""
-    _check_device(resources.device)
-    if resources.storage:
-        resources.storage.check()
+    check_resources(resources)
     whole, log = one_for_each_gpu(sources), resources.log
-    datasets = _uncompiled(whole)
+    datasets = uncompiled(whole)
     model_folder.check_writable(out)
     for warning in dict.fromkeys(warning for dataset in whole for warning in version_warnings(dataset)):
         log(warning)
@@ -63,19 +57,17 @@ def train(sources: Sequence[Dataset], out: Path, settings: TrainingSettings, res
     ]
     networks += repeated_operators(samples, max(len(networks) // 2, 300), settings.seed)
     log("predicting held-out families")
-    operators = operator_results(samples, lambda family: kinds[fold_of[family]])
+    if not len(operators := fitting.held_out(kinds)):
+        raise TilewaveError(_NOTHING_HELD_OUT)
     cases = network_cases(networks, lambda family: kinds[fold_of[family]])
     (gnn, step_gnn), table = fit_gnns(cases, fold_of, settings, fitting.resources)
 
     validations = {data.gpu.key: validation_of(data, Results(operators, table).on(data.gpu.key)) for data in datasets}
     log("fitting workspaces and host costs")
     host = host_of(datasets, kinds[FINAL], settings.seed)
-    final = with_cudnn_benchmark(
-        _with_workspaces(kinds[FINAL], samples, settings, resources.jobs), datasets, settings.seed
-    )
-    model = Model(final, gnn, validations, host, step_gnn)
+    model = Model(fitting.final(kinds, datasets), gnn, validations, host, step_gnn)
     results.save(Results(operators, table[table["name"].notna()]), out)
-    model_folder.save(model, out, asdict(settings) | {"runs": _runs(datasets)})
+    model_folder.save(model, out, asdict(settings) | {"runs": runs_of(datasets)})
     if (count := sum(len(dataset.compiled) for dataset in whole)) >= MIN_COMPILED:
         train_compiled(whole, model, out, settings, resources)
     elif count:
@@ -99,16 +91,17 @@ def retrain_compiled(
 
 
 def one_for_each_gpu(sources: Sequence[Dataset]) -> list[Dataset]:
+    """Join the datasets of each GPU. The result does not depend on the order of the sources."""
     groups: dict[str, list[Dataset]] = defaultdict(list)
     for source in sources:
         groups[source.gpu.key].append(source)
     for group in groups.values():
         if len(group) > 1:
             check_compatible([run for dataset in group for run in dataset.runs.values()])
-    return [union(group) if len(group) > 1 else group[0] for group in groups.values()]
+    return [union(group) if len(group) > 1 else group[0] for _, group in sorted(groups.items())]
 
 
-def _uncompiled(datasets: Sequence[Dataset]) -> list[Dataset]:
+def uncompiled(datasets: Sequence[Dataset]) -> list[Dataset]:
     """Return what the plain model learns from, so that more compiled rows do not restart its fits."""
     if bare := [dataset.gpu.name for dataset in datasets if len(dataset.compiled) and not len(dataset.ops)]:
         raise TilewaveError(
@@ -119,18 +112,26 @@ def _uncompiled(datasets: Sequence[Dataset]) -> list[Dataset]:
 
 
 def operator_training(
-    datasets: Sequence[Dataset], settings: TrainingSettings, resources: TrainingResources
+    datasets: Sequence[Dataset], settings: TrainingSettings, resources: TrainingResources, only: Collection[str] = ()
 ) -> tuple[OperatorTraining, dict[str, int]]:
     """Prepare the operators' training, in a folder named after its inputs. Also return each family's fold."""
-    samples = {kind: part for kind, part in samples_by_kind(datasets, resources.jobs).items() if len(part) >= _MIN_ROWS}
-    if not samples:
-        raise TilewaveError(f"too few measurements: no operator kind has {_MIN_ROWS} rows")
+    samples = samples_by_kind(datasets, resources.jobs, only)
+    for kind in only:
+        check_enough(kind, len(samples.get(kind, ())))
+    if not (samples := {kind: part for kind, part in samples.items() if len(part) >= MIN_ROWS}):
+        raise TilewaveError(f"too few measurements: no operator kind has {MIN_ROWS} rows")
+    fold_of = _folds(datasets, settings.folds)
     sizes = {kind: (len(part), list(part.columns)) for kind, part in samples.items()}
-    key = json.dumps([__version__, model_folder.TRAINED_FORMAT, _runs(datasets), sizes, asdict(settings)])
+    key = json.dumps([__version__, model_folder.TRAINED_FORMAT, runs_of(datasets), sizes, fold_of, asdict(settings)])
     resources = replace(resources, work=resources.work / hashlib.sha256(key.encode()).hexdigest()[:12])
     model_folder.check_writable(resources.work)
-    fold_of = _folds(datasets, samples, settings.folds)
     return OperatorTraining(samples, fold_of, settings, resources), fold_of
+
+
+def check_resources(resources: TrainingResources) -> None:
+    _check_device(resources.device)
+    if resources.storage:
+        resources.storage.check()
 
 
 def _check_device(device: str) -> None:
@@ -143,23 +144,16 @@ def _check_device(device: str) -> None:
     check_built_for(torch.device(device))
 
 
-def _runs(datasets: Sequence[Dataset]) -> dict[str, list[str]]:
+def runs_of(datasets: Sequence[Dataset]) -> dict[str, list[str]]:
     return {dataset.gpu.key: sorted(dataset.runs) for dataset in datasets}
 
 
-def _folds(datasets: Sequence[Dataset], samples: Mapping[str, Samples], folds: int) -> dict[str, int]:
+def _folds(datasets: Sequence[Dataset], folds: int) -> dict[str, int]:
+    """Split the families by the rows of all kinds, so that a kind gets the same folds when it is fitted alone."""
     networks = [name for dataset in datasets for name in dataset.networks["family"].to_pylist()]
-    operators = [name for part in samples.values() for name in part.family]
+    operators = [name for dataset in datasets for name in dataset.ops["family"].to_pylist()]
     for weight in (_OPERATORS_A_NETWORK, 1):  # In a small dataset a few networks can outweigh all the operators.
         fold_of = family_folds(networks * weight + operators, folds)
         if len({fold_of[name] for name in operators}) > 1:
             return fold_of
-    raise TilewaveError("no operator can be held out: measure operators from more families")
-
-
-def _with_workspaces(
-    kinds: Mapping[str, KindModel], samples: Mapping[str, Samples], settings: TrainingSettings, jobs: int
-) -> dict[str, KindModel]:
-    fit = partial(fit_workspace, seed=settings.seed, effort=settings.effort)
-    fits = in_parallel(jobs, (partial(fit, samples[kind].take(slice(None))) for kind in sorted(kinds)))
-    return {kind: replace(kinds[kind], workspace=fit) for kind, fit in zip(sorted(kinds), fits, strict=True)}
+    raise TilewaveError(_NOTHING_HELD_OUT)

@@ -73,7 +73,7 @@ def test_training_says_what_is_left_and_warns_of_large_fits_on_a_cpu(synthetic, 
 def test_datasets_of_one_gpu_are_joined_unless_their_cudnn_differs(synthetic):
     first, other_gpu = synthetic(), synthetic("NVIDIA H100")
     joined = training.one_for_each_gpu([first, other_gpu, synthetic(run="again")])
-    assert [(dataset.gpu.key, len(dataset.ops)) for dataset in joined] == [("h200", 600), ("h100", 300)]
+    assert [(dataset.gpu.key, len(dataset.ops)) for dataset in joined] == [("h100", 300), ("h200", 600)]
     with pytest.raises(tilewave.TilewaveError, match="tilewave data merge --mix-versions"):
         training.one_for_each_gpu([first, synthetic(run="newer", cudnn="10")])
 
