@@ -21,6 +21,7 @@ _PEAK_SOURCES: dict[PeakSource, str] = {
     "fitted": "fitted to the calibration's timings, not measured by microbenchmarks",
 }
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
+_EIGHT_BITS_SINCE = {"fp8": 8.9, "int8": 8.0}  # Compute capabilities. Older cards have int8, but not bfloat16.
 
 
 class GpuProfile(NamedTuple):
@@ -48,9 +49,14 @@ class GpuProfile(NamedTuple):
 
     def require(self, precision: str | None) -> None:
         """Raise a TilewaveError if the GPU cannot run this precision."""
-        if (precision := precision and precision.removeprefix("amp-")) in self.lacks:
-            others = "fp32" if "fp16" in self.lacks else "fp32 or fp16"
+        precision = precision and precision.removeprefix("amp-")
+        if precision in self.lacks or self._lacks_8_bits(precision):
+            others = "fp32" if "fp16" in self.lacks else "fp32 or fp16" if "bf16" in self.lacks else "bf16"
             raise TilewaveError(f"{self.name} has no tensor cores for {precision}. Use {others}")
+
+    def _lacks_8_bits(self, precision: str | None) -> bool:
+        since = _EIGHT_BITS_SINCE.get(precision or "")
+        return since is not None and ("bf16" in self.lacks or 0 < float(self.gpu.capability) < since)
 
     def configure(self, config: RunConfig) -> RunConfig:
         """Return the config with the version of PyTorch that the GPU was timed with. Raise if it cannot run so."""
@@ -60,6 +66,8 @@ class GpuProfile(NamedTuple):
 
     def as_run(self, op: Op) -> Op:
         """Return the operator as this GPU runs it, or raise a TilewaveError if it cannot."""
+        if op.base_name == "_scaled_mm":
+            self.require("fp8")
         if not self.lacks:
             return op
         self.require(lacked_by(op, self.lacks))

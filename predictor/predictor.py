@@ -100,8 +100,8 @@ class Predictor:
             a `Graph`, or a list of `functools.partial` blocks to run in sequence.
         inputs: a tensor, a tuple of arguments, a dict of keyword arguments, or a shape such as (32, 3, 224, 224).
             A file needs only the sizes that it leaves open, as in {"batch": 8}.
-        precision: fp32, tf32, strict-fp32, fp16, bf16, amp-fp16 or amp-bf16. Left out, it is as the model and
-            PyTorch's switches of TF32 stand.
+        precision: fp32, tf32, strict-fp32, fp16, bf16, amp-fp16, amp-bf16, fp8 or int8. Left out, it is as the model
+            and PyTorch's switches of TF32 stand.
         layout: nchw or nhwc. Left out, it is as the model stands.
         mode: graph for the GPU's time, as under a CUDA graph, or eager for a plain call.
         train: predict forward in train mode, the mean of the first output as the loss, and backward.

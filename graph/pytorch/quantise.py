@@ -51,7 +51,7 @@ def _precisions(model: nn.Module, config: RunConfig) -> dict[nn.Linear, str]:
         return {layer: stored for layer in linear_layers(model) if (stored := vars(layer).get(STORED_PRECISION))}
     if not (config.precision and config.arithmetic.linear):
         return {}
-    if not (layers := linear_layers(model)):
+    if not (layers := linear_layers(model)) or hasattr(type(model), "is_flattened"):
         raise TilewaveError(
             f"{config.precision} changes only nn.Linear modules, and this model has none: use bf16."
             " For an ONNX, .pt2 or TorchScript file, pass the module that it was made from"

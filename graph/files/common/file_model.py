@@ -18,6 +18,8 @@ class DeclaredInput(NamedTuple):
 class FileModel(nn.Module):
     """Runs a file's network. `forward` takes one tensor for each of `declared`, in that order."""
 
+    is_flattened = True  # Its linear layers are bare operators, so `quantise` cannot tell which torchao would take.
+
     def __init__(self, declared: Sequence[DeclaredInput]) -> None:
         super().__init__()
         self.declared = tuple(declared)

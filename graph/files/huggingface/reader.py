@@ -19,6 +19,7 @@ from .config import ModelConfig, named_class, offline, parts_of
 from .images import with_grid_on_host
 from .inputs import OpenedConfig
 from .positions import Positions, positions_of
+from .quantised import mark_layers, precision_of, take_quantisation
 from .scans import repeat_scans, scans_of
 
 MAX_TENSORS = 100_000
@@ -62,7 +63,8 @@ class _Bounded(TorchFunctionMode):
 def _build(config: Any, auto_classes: Sequence[str]) -> tuple[Any, list[Notice]]:
     """Return the model and its notices. There is no second try off the meta device, where it could fill the memory."""
     ignore_warnings()
-    transformers, (dtype, notices) = import_extra("transformers"), _unquantised_dtype(config)
+    transformers, quantisation = import_extra("transformers"), take_quantisation(config)
+    dtype, notices = _dtype(config, quantisation), []
     for part in parts_of(config):
         if hasattr(part, "use_cache"):
             part.use_cache = False
@@ -79,18 +81,16 @@ def _build(config: Any, auto_classes: Sequence[str]) -> tuple[Any, list[Notice]]
             if named := next(iter(config.architectures or ()), None):
                 message = f"transformers has no {named} for this config: predicted {type(model).__name__} instead"
                 notices.append(Notice("other_architecture", message, str(named)))
+    if quantisation:
+        notices.append(mark_layers(model, quantisation))
     return model.eval(), notices
 
 
-def _unquantised_dtype(config: Any) -> tuple[torch.dtype, list[Notice]]:
-    """Take the quantisation out of a config, and return the dtype to build it in."""
-    quantised = [part for part in parts_of(config) if vars(part).pop("quantization_config", None)]
+def _dtype(config: Any, quantisation: Any) -> Any:
+    """Return the dtype to build a model in: the config's own, but always bfloat16 beside 8-bit layers."""
     named = (part.dtype for part in parts_of(config) if getattr(part, "dtype", None))
-    dtype = next(named, torch.bfloat16 if quantised else torch.float32)
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    weights = str(dtype).removeprefix("torch.")
-    message = f"quantization_config is not modelled: this is the model with unquantised {weights} weights"
-    return dtype, [Notice("left_out", message, "quantization_config")] if quantised else []
+    dtype = "bfloat16" if precision_of(quantisation) else next(named, "bfloat16" if quantisation else "float32")
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
 def _before_call(
