@@ -14,7 +14,7 @@ from ..config import RunConfig
 from ..tensor import TensorSpec
 from .convert import PLAIN_TYPES, meta_tensor, spec_of, tensors_in
 from .inputs import weight_form
-from .quantise import linear_layers
+from .quantise import config_for_block
 from .trace import trace_call
 from .weightless import weightless
 
@@ -34,12 +34,10 @@ def trace_block(factories: Sequence[Factory], source: Any, config: RunConfig, ou
     `outer_tensors` has the ids of the tensors that the factories could reach before they ran.
     """
     model = build_sequence(factories)
-    if config.arithmetic.linear and not linear_layers(model):  # Only a whole model needs one.
-        config = dataclasses.replace(config, precision="bf16")
     if inner := isinstance(source, Handover):
         with torch.inference_mode(False):
             source = (_value(source.form),)
-    traced = trace_call(model, source, config, cast=not inner)
+    traced = trace_call(model, source, config_for_block(model, config), cast=not inner)
     graph = traced.after_passes()
     if inner:  # The whole sequence is called only once.
         first, *later = graph.host

@@ -1,5 +1,7 @@
 """Chooses the layers of a copied model that get 8-bit weights, as torchao's `quantize_` does, and converts them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -19,6 +21,7 @@ _ODD_INT8 = Notice(
     "a linear layer whose sizes are not multiples of 8 stays in bfloat16: torchao would multiply it on the CPU",
     "int8",
 )
+_UNCHANGED = Notice("left_out", "no linear layer has sizes that 8 bits allow, so all of it runs in bfloat16", "8 bits")
 _COMPUTED = Notice("left_out", "a linear layer that is lazy or computes its weight stays in bfloat16", "weight")
 
 
@@ -26,6 +29,11 @@ def linear_layers(model: nn.Module) -> list[nn.Linear]:
     """Return the layers that torchao looks at, which those inside a `MultiheadAttention` are not."""
     layers = (module for module in model.modules() if isinstance(module, nn.Linear))
     return [layer for layer in layers if not isinstance(layer, NonDynamicallyQuantizableLinear)]
+
+
+def config_for_block(block: nn.Module, config: RunConfig) -> RunConfig:
+    """Return the config to trace a part of a model with. Unlike a whole model, it need not have a linear layer."""
+    return replace(config, precision="bf16") if config.arithmetic.linear and not linear_layers(block) else config
 
 
 def quantise(model: nn.Module, config: RunConfig, copies: StandIns) -> None:
@@ -41,6 +49,8 @@ def quantise(model: nn.Module, config: RunConfig, copies: StandIns) -> None:
             layer.weight = nn.Parameter(_quantised(weight, precision, copies), requires_grad=False)
         elif precision == "int8":
             copies.notices[_ODD_INT8] = None
+    if not _is_quantised(model):
+        copies.notices[_UNCHANGED] = None
     _leave_fast_paths(model)
     dropped = before - set(model.parameters())  # A weight that an embedding shares stays.
     copies.dropped_bytes += sum(allocated(weight.nbytes) for weight in dropped)

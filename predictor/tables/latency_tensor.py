@@ -13,6 +13,7 @@ from ...errors import TilewaveError
 from ...graph.config import RunConfig
 from ...graph.pytorch.blocks import Factory, build_sequence
 from ...graph.pytorch.convert import map_tensors, meta_tensor, spec_of
+from ...graph.pytorch.quantise import config_for_block
 from ...graph.pytorch.trace import trace_call
 from ..predictor import Predictor
 from .entries import ROUNDS, block_times, even_draws
@@ -85,7 +86,8 @@ def _check_shapes(choices: Sequence[Sequence[Factory]], inputs: Any, config: Run
         for pick, block in enumerate(position):
             given = map_tensors(_fresh, inputs) if index else inputs  # A block may reshape its input in place.
             try:
-                results.append(trace_call(build_sequence([block]), given, config, cast=not index).result)
+                model = build_sequence([block])
+                results.append(trace_call(model, given, config_for_block(model, config), cast=not index).result)
             except TilewaveError as error:
                 raise TilewaveError(f"choices[{index}][{pick}]: {error}") from error
             if (own := _shapes(results[-1])) != (first := _shapes(results[0])):

@@ -13,6 +13,8 @@ from ..predictor import Predictor
 def trace_resizable(predictor: Predictor, model: Any, inputs: Any, config: RunConfig) -> ResizableNetwork:
     if not isinstance(predictor, Predictor):
         raise TilewaveError(f"the first argument must be a tilewave.Predictor, got a {type(predictor).__name__}")
+    if config.arithmetic.linear:
+        raise TilewaveError(f"widths cannot be followed through {config.precision} layers: use bf16")
     config = predictor.profile.configure(config)
     from ...graph.files.formats import resolved
     from ...graph.pytorch.blocks import build_sequence
