@@ -52,7 +52,7 @@ def speed_limits(gpu: Gpu) -> Rates:
 def floors(ops: Sequence[Op], columns: Columns, gpu: Gpu, limits: Rates) -> Floors:
     """Return the floors of operators of one kind, given their features."""
     arithmetic_us = np.zeros(len(ops))
-    if ops[0].traits.tensor_cores or ops[0].kind == UNKNOWN:  # Other kinds' FLOPs are only a measure of effort.
+    if ops[0].traits.counts_flops or ops[0].kind == UNKNOWN:  # Other kinds' FLOPs are only a measure of effort.
         pairs = zip(ops, columns["flops"].tolist(), strict=True)
         arithmetic_us = np.array([_arithmetic_us(op, flops, gpu, limits) if flops else 0.0 for op, flops in pairs])
     cached_bytes = gpu.l2_bytes * (1 + columns["in_place"])  # An operand that is overwritten is counted twice.

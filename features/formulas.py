@@ -11,7 +11,7 @@ from ..graph.op import Op
 from ..graph.operators.gradients import forward_of
 from ..graph.operators.reductions import reduced_dims
 from ..graph.tensor import TensorSpec
-from . import gemm, irregular, training
+from . import gemm, irregular, numerical, training
 from .access import Row, alignment, coalesced, describe_tensor, describe_walk
 from .algorithms import by_algorithm
 from .fused import fused
@@ -60,7 +60,12 @@ def describe(op: Op) -> Row:
 
 def _copy(op: Op) -> Row:
     inputs = read_tensors(op)
-    return describe_walk(op.outputs[0], inputs) | {"in_item_bytes": max((t.item_bytes for t in inputs), default=0)}
+    dtypes = [tensor.dtype for tensor in (op.outputs[0], *inputs)]
+    return describe_walk(op.outputs[0], inputs) | {
+        "in_item_bytes": max((tensor.item_bytes for tensor in inputs), default=0),
+        "complex": any("complex" in dtype for dtype in dtypes),
+        "float8": any("float8" in dtype for dtype in dtypes),  # Its casts are computed, bit by bit.
+    }
 
 
 def _elementwise(op: Op) -> Row:
@@ -179,7 +184,18 @@ def _index(op: Op) -> Row:
     dim = selector if type(selector) is int else len(selector) - 1 if op.base_name == "index" else 0
     shape = source.shape or (1,)
     inner = math.prod(shape[dim % len(shape) + 1 :])
-    return _resized(op) | {"indices": indices.numel, "index_tensors": len(op.inputs) - 1, "inner": inner}
+    # Whole rows are copied with wide loads only if the indices are packed. Others cost a copy, or a slower kernel.
+    strided = op.base_name in ("embedding", "index_select") and not indices.is_contiguous
+    return _resized(op) | {
+        "indices": indices.numel,
+        "index_tensors": len(op.inputs) - 1,
+        "inner": inner,
+        "inner_align": alignment(inner * source.item_bytes),
+        "index_rank": len(indices.shape),
+        "index_gaps": indices.span * indices.item_bytes / max(indices.nbytes, 1),
+        "strided_indices": strided,
+        "steps": 1 + strided,
+    }
 
 
 def _recurrent(op: Op) -> Row:
@@ -233,6 +249,14 @@ FORMULAS: dict[str, Callable[[Op], Row]] = {
     "weight_norm": irregular.weight_norm,
     "grouped_matmul": irregular.grouped_matmul,
     "fused": fused,
+    "matmul_8bit": gemm.matmul_8bit,
+    "deform_conv": gemm.deform_conv,
+    "fft": numerical.fft,
+    "linalg": numerical.linalg,
+    "distance": numerical.distance,
+    "sample_backward": irregular.sample_backward,
+    "ctc": training.ctc,
+    "fake_quant": training.fake_quant,
     **dict.fromkeys(("cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter"), by_algorithm),
     **{kind.name: _gradient for kind in KINDS.values() if kind.gradient_of},
     UNKNOWN: unmodelled,

@@ -2,10 +2,14 @@
 
 import math
 
-from ..graph.arguments import Attention, Conv
+from ..graph.arguments import Attention, Conv, DeformConv, ScaledMatmul
 from ..graph.op import Op
 from ..graph.tensor import TensorSpec
 from .access import Row, alignment
+from .numerical import DIRECT_EFFICIENCY
+
+PRODUCT_EFFICIENCY = 0.7  # The share of the peak rate that a guess assumes for a matrix product.
+_MAX_IMAGES_A_PASS = 32  # A deformable convolution takes the largest divisor of the batch that is no larger.
 
 
 def gemm_sizes(batch: int, m: int, n: int, k: int, m_per_image: int) -> Row:
@@ -72,15 +76,31 @@ def conv(op: Op) -> Row:
 
 def matmul(op: Op) -> Row:
     *addend, a, b = op.inputs
+    use_gelu = op.args[-1]  # Only `_addmm_activation` has that.
+    activation = 1 + use_gelu if op.base_name == "_addmm_activation" else 0
+    return _product(op, a, b, addend[0] if addend else None, activation) | {"complex": "complex" in a.dtype}
+
+
+def matmul_8bit(op: Op) -> Row:
+    call = ScaledMatmul.of(op)
+    return _product(op, call.input, call.mat2, call.bias, 0) | {
+        "item_bytes": call.input.item_bytes,  # The operands set the rate, whatever the result's dtype.
+        "out_item_bytes": op.outputs[0].item_bytes,
+        "row_scales": any(scale is not None and scale.numel > 1 for scale in (call.scale_a, call.scale_b)),
+        "fast_accumulation": call.use_fast_accum,
+        "efficiency": PRODUCT_EFFICIENCY,
+    }
+
+
+def _product(op: Op, a: TensorSpec, b: TensorSpec, addend: TensorSpec | None, activation: int) -> Row:
     y = op.outputs[0]
     (m, k), n = a.shape[-2:], b.shape[-1]
     a_lead, b_lead = (max(tensor.strides[-2:]) * tensor.item_bytes for tensor in (a, b))
-    use_gelu = op.args[-1]  # Only `_addmm_activation` has that.
     return gemm_sizes(math.prod(y.shape[:-2]), m, n, k, m) | {
         "batched": len(y.shape) == 3,
-        "bias": bool(addend),
-        "full_addend": bool(addend) and len(addend[0].shape) > 1,
-        "activation": 1 + use_gelu if op.base_name == "_addmm_activation" else 0,
+        "bias": addend is not None,
+        "full_addend": addend is not None and len(addend.shape) > 1,
+        "activation": activation,
         "a_transposed": a.strides[-1] != 1,
         "b_transposed": b.strides[-1] != 1,
         "a_align": alignment(a_lead, a.offset_bytes),
@@ -92,6 +112,30 @@ def matmul(op: Op) -> Row:
         "k_over_area": k / math.sqrt(max(m * n, 1)),
         "a_bytes": a.nbytes,
         "b_bytes": b.nbytes,
+    }
+
+
+def deform_conv(op: Op) -> Row:
+    """Describe a deformable convolution, which stores the taps of some images and multiplies them by the filter."""
+    call, backward = DeformConv.of(op), op.base_name.endswith("backward")
+    (batch, c_in, *_), (c_out, _, *size) = call.input.shape, call.weight.shape
+    pixels, taps, groups = math.prod(call.offset.shape[2:]), math.prod(size), call.groups
+    images = max(count for count in range(1, _MAX_IMAGES_A_PASS + 1) if batch % count == 0)
+    row = gemm_sizes(groups, images * pixels, c_out // groups, c_in // groups * taps, pixels)
+    return row | {
+        "flops": 2 * (1 + backward) * batch * pixels * call.weight.numel,
+        "gradient": backward,
+        "passes": batch // images,
+        "products": batch // images * groups,
+        "c_in": c_in,
+        "taps": taps,
+        "stride": call.stride_w,
+        "width_out": call.offset.shape[-1],
+        "sampled_bytes": batch * pixels * c_in * taps * call.input.item_bytes,
+        "channels_an_offset": c_in // call.offset_groups,
+        "mask": call.use_mask,
+        "copies_input": not call.input.is_contiguous,
+        "efficiency": DIRECT_EFFICIENCY,
     }
 
 

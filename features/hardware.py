@@ -28,6 +28,11 @@ def flops_per_us(gpu: Gpu) -> list[float]:
     return [float(flops * gpu.sm_count * gpu.sm_mhz) for flops in per_clock]
 
 
+def eight_bit_gain(item_bytes: Floats | float) -> Floats:
+    """Return the factor by which tensor cores beat their 16-bit rate: two with 8-bit operands, and otherwise one."""
+    return np.where(np.equal(item_bytes, 1), 2.0, 1.0)
+
+
 def graph_launch_us(gpu: Gpu) -> float:
     """Return what replaying a CUDA graph costs beyond its kernels. A CPU has no such cost."""
     return 0.0 if gpu.capability == "0.0" else _GRAPH_LAUNCH_US

@@ -45,9 +45,9 @@ def select(op: Op) -> Row:
 def sample(op: Op) -> Row:
     source, output, name = op.inputs[0], op.outputs[0], op.base_name
     taps: float  # How many values are read for each of the result's.
-    if name == "grid_sampler_2d":
+    if name.startswith("grid_sampler"):
         _, grid, interpolation_mode, *_ = op.args
-        taps, points = (4, 1, 16)[interpolation_mode], grid.numel // 2
+        taps, points = (2, 1, 4)[interpolation_mode] ** grid.shape[-1], grid.numel // grid.shape[-1]
     elif name.endswith("roi_align"):
         *_, sampling_ratio, _aligned = op.args
         taps, points = 4 * (sampling_ratio if sampling_ratio > 0 else 2) ** 2, output.numel
@@ -69,7 +69,7 @@ def sample(op: Op) -> Row:
 
 
 def weight_norm(op: Op) -> Row:
-    weight, _, dim, *_ = op.args
+    weight, *_, dim = op.args  # Or its gradient, which has the same shape.
     rows = weight.shape[dim]
     width = weight.numel // rows
     return {"rows": rows, "width": width, "last": dim != 0, "steps": 1 + width / (256 if dim else 4096)}
@@ -98,3 +98,38 @@ def grouped_matmul(op: Op) -> Row:
         "flops": 2 * groups * m * n * k,
         "steps": 2,
     }
+
+
+def sample_backward(op: Op) -> Row:
+    """Describe a gradient that adds each element of the result's to the places from which it was sampled."""
+    grad, target, name = op.inputs[0], op.outputs[0], op.base_name
+    taps: float  # How many places that are.
+    wants_input = True
+    if name.startswith("grid_sampler"):
+        _, _, grid, interpolation_mode, *_, (wants_input, _) = op.args
+        taps, points = (2, 1, 4)[interpolation_mode] ** grid.shape[-1], grid.numel // grid.shape[-1]
+    elif name.endswith("roi_align_backward"):
+        *_, sampling_ratio, _aligned = op.args
+        taps, points = 4 * (sampling_ratio if sampling_ratio > 0 else 2) ** 2, grad.numel
+    elif name == "_embedding_bag_backward":  # It sorts the indices, and sums each run of equal ones.
+        _, indices, *_ = op.args
+        taps, points = indices.numel / max(grad.shape[0], 1), indices.numel
+    elif name == "unfold_backward":
+        taps, points = 1, target.numel
+    else:
+        taps, points = max(target.numel / max(grad.numel, 1), 1) * 4, math.prod(grad.shape[2:])
+    serial = grad.numel / max(points, 1) * taps  # The additions of one thread.
+    return (
+        describe_tensor("g", grad)
+        | describe_tensor("y", target)
+        | {
+            "taps": taps,
+            "points": points,
+            "serial": serial,
+            "additions": taps * grad.numel,
+            "collisions": taps * grad.numel / max(target.numel, 1),
+            "wants_input": wants_input,
+            "flops": 16 * taps * grad.numel,
+            "steps": 2 + serial / 64,
+        }
+    )

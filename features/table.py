@@ -46,7 +46,7 @@ def _roofline(columns: Columns, gpu: Gpu, tensor_cores: bool) -> Columns:
     peak = np.full_like(moved_bytes, plain)
     if tensor_cores:
         tensor_peak = np.where(columns["item_bytes"] <= 2, tensor16, np.where(columns["tf32"], tensor32, plain))
-        peak = np.where(columns.get("depthwise", 0), peak, tensor_peak)
+        peak = np.where(columns.get("depthwise", 0), peak, tensor_peak * hardware.eight_bit_gain(columns["item_bytes"]))
     compute_us, memory_us = columns["flops"] / peak, moved_bytes / hardware.bytes_per_us(gpu)
     rough_us = estimate_us(columns["steps"], compute_us, memory_us)
     return {

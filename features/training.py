@@ -5,12 +5,14 @@ import math
 from ..graph.arguments import Conv, OptimizerStep
 from ..graph.op import Op
 from ..graph.operators.optimizers import OPTIMIZERS, optimizer_of
+from ..graph.operators.writes import written_elements
 from ..graph.tensor import TensorSpec
 from .access import Row, alignment, describe_tensor, describe_walk
 from .gemm import gemm_sizes
 
 _CHUNK_ELEMENTS = 65536  # An optimiser's kernels give each block this much of one tensor,
 _CHUNKS_A_LAUNCH, _TENSORS_A_LAUNCH = 320, 64  # and take this many.
+_REDUCTIONS = "sum", "mean", "amax", "amin", "prod"
 
 
 def gradient(op: Op, forward: Row) -> Row:
@@ -85,7 +87,10 @@ def scatter(op: Op) -> Row:
     indices = next((tensor for tensor in op.inputs[1:] if "float" not in tensor.dtype), values)
     if indices.dtype == "bool":  # A mask may select everything.
         values = target
-    accumulates = op.base_name != "scatter"
+    written = written_elements(op)
+    if op.base_name in ("index_fill", "masked_scatter"):
+        values = TensorSpec.dense((written,), target.dtype)
+    accumulates = op.base_name not in ("scatter", "index_copy", "index_fill", "masked_scatter")
     if op.base_name == "index_put":
         _, _, _, accumulates, *_ = op.args
     moved = 2 * values.nbytes + indices.nbytes
@@ -99,4 +104,44 @@ def scatter(op: Op) -> Row:
         "inner": values.numel / max(indices.numel, 1),
         "collisions": values.numel / max(target.numel, 1),
         "accumulates": accumulates,
+        "written": written,
+        "written_share": written / max(target.numel, 1),
+        "index_bytes": indices.nbytes,
+        "values_contiguous": values.is_contiguous,
+        "reduction": next((code for code, name in enumerate(_REDUCTIONS, 1) if name in op.args), 0),
+        "resets": op.base_name == "scatter_reduce" and not op.args[-1],  # Without `include_self`, in a pass of its own.
+        "to_scalar": not op.outputs[0].shape,
+    }
+
+
+def ctc(op: Op) -> Row:
+    # A block walks through the frames of one sequence, with a thread for each label and each blank.
+    backward = op.base_name.endswith("backward")
+    scores, paths = op.inputs[backward], op.inputs[-1] if backward else op.outputs[1]
+    (frames, batch, classes), states = scores.shape, paths.shape[-1]
+    return {
+        "frames": frames,
+        "rows": batch,
+        "classes": classes,
+        "states": states,
+        "gradient": backward,
+        "contiguous": scores.is_contiguous,
+        "lengths_on_device": op.name.endswith(".Tensor"),
+        "in_bytes": paths.nbytes + backward * scores.nbytes,
+        "flops": 64 * paths.numel,
+        "steps": 8 + frames / 4,
+    }
+
+
+def fake_quant(op: Op) -> Row:
+    source, name = op.inputs[0], op.base_name
+    observes, channels = "obs" in name, op.inputs[-1].numel if op.inputs[1:] else 1
+    return describe_tensor("x", source) | {
+        "channels": channels,
+        "by_channel": channels > 1,
+        "observes": observes,
+        "learned": "learnable" in name,
+        "gradient": name.endswith("backward"),
+        "in_bytes": sum(tensor.nbytes for tensor in op.inputs) + observes * source.nbytes,
+        "steps": 1 + 3 * observes,
     }

@@ -113,6 +113,48 @@ class TopK(View):
 
 
 @dataclass
+class Fft(View):
+    input: TensorSpec
+    dim: Ints
+    normalization: int
+
+
+@dataclass
+class ScaledMatmul(View):
+    input: TensorSpec
+    mat2: TensorSpec
+    scale_a: TensorSpec | None = None  # `_int_mm` has only the two operands.
+    scale_b: TensorSpec | None = None
+    bias: TensorSpec | None = None
+    scale_result: TensorSpec | None = None
+    out_dtype: str | None = None
+    use_fast_accum: bool = False
+
+
+@dataclass
+class DeformConv(View):
+    input: TensorSpec
+    weight: TensorSpec
+    offset: TensorSpec
+    mask: TensorSpec
+    bias: TensorSpec
+    stride_h: int
+    stride_w: int
+    pad_h: int
+    pad_w: int
+    dilation_h: int
+    dilation_w: int
+    groups: int
+    offset_groups: int
+    use_mask: bool
+
+    @classmethod
+    def of(cls, op: HasArguments) -> Self:
+        """Name the arguments of the operator or of its backward one, which has a gradient before them."""
+        return cls(*op.forward_args[-len(cls.__match_args__) :])
+
+
+@dataclass
 class OptimizerStep(View):
     flat: TensorSpec  # Stands for all the parameters.
     sizes: Ints  # The elements of each.

@@ -8,7 +8,7 @@ docs/how_it_works/architecture.md.
 import functools
 from typing import Literal, NamedTuple
 
-from .arguments import Attention, BatchNorm, Cat, Conv, Fused, GroupNorm, LayerNorm, OptimizerStep, Recurrent, View
+from .arguments import Attention, BatchNorm, Cat, Conv, Fft, Fused, GroupNorm, LayerNorm, OptimizerStep, Recurrent, View
 
 UNKNOWN = "unknown"
 GRADIENT = "_grad"  # Ends the names and kinds of the records that graph/operators/gradients.py describes.
@@ -29,18 +29,23 @@ class Kind(NamedTuple):
     tf32_flag: Literal["conv", "matmul"] | None = None  # Which of PyTorch's two flags lets it use TF32.
     gemm: bool = False  # It is a batch of tiled matrix products, with the features `m`, `n` and `k`.
     weighted: bool = False  # It is a layer with an input and an output width. Surveys cover these kinds.
+    exact_flops: bool = False  # Its FLOPs are a count, as with tensor cores, and not just a measure of effort.
 
     # How it is launched.
     kernel_choice: bool = False  # A library chooses among many kernels, so the collector records which ran.
     cudnn_benchmark: bool = False  # That flag can change its kernel.
     block_per_row: bool = False  # Its kernel gives each of the feature `rows` one block.
     launches_per_step: float = 0  # The least time of each of the feature `steps`, in launches of an empty kernel.
-    waits_for_host: bool = False  # The host must learn the size of its result, so no CUDA graph holds it.
+    waits_for_host: bool = False  # As it does to learn the size of its result. So no CUDA graph holds it.
 
     # How it uses memory.
     contiguous_output: bool = False  # On CUDA, apart from the operators that cuda_strides.py names.
     samples_input: bool = False  # It reads only about as much of its input as it writes.
     unread_input: int | None = None  # Which of `Op.inputs` only gives a gradient its shape.
+
+    @property
+    def counts_flops(self) -> bool:
+        return self.tensor_cores or self.exact_flops
 
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -53,14 +58,15 @@ ELEMENTWISE_BY_COST = (
     where hardshrink_backward hardsigmoid_backward hardtanh_backward leaky_relu_backward mse_loss_backward
     native_dropout_backward _prelu_kernel_backward sigmoid_backward softshrink_backward tanh_backward
     threshold_backward bitwise_left_shift bitwise_right_shift complex copysign fmax fmin frac
-    heaviside huber_loss huber_loss_backward isposinf mse_loss signbit smooth_l1_loss smooth_l1_loss_backward""",
+    heaviside huber_loss huber_loss_backward isposinf mse_loss signbit smooth_l1_loss smooth_l1_loss_backward
+    _conj_physical""",
     """addcdiv div exp exp2 hardsigmoid hardswish pow reciprocal rsqrt sqrt hardswish_backward
     binary_cross_entropy_backward""",
     "celu elu expm1 log log10 log1p log2 sigmoid silu tanh elu_backward log_sigmoid_backward silu_backward",
     """cos erf erfc floor_divide fmod gelu logit remainder sin gelu_backward softplus_backward binary_cross_entropy
-    hypot logit_backward xlogy""",
+    hypot logit_backward xlogy polar""",
     """acos asin atan atan2 cosh erfinv log_sigmoid_forward mish sinh softplus tan mish_backward acosh asinh atanh
-    logaddexp""",
+    logaddexp angle""",
 )
 ELEMENTWISE_COST = {name: cost for cost, names in enumerate(ELEMENTWISE_BY_COST) for name in names.split()}
 
@@ -96,8 +102,8 @@ KINDS = {kind.name: kind for kind in (
          contiguous_output=True),
     Kind("index", "embedding index index_select gather cumsum", "index", samples_input=True),
     # Kinds that the GNN takes for one of those above.
-    Kind("scatter", "index_put index_add scatter scatter_add nll_loss_forward nll_loss_backward", "scatter",
-         like="index"),
+    Kind("scatter", """index_put index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter
+         nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward""", "scatter", like="index"),
     Kind("random", "native_dropout bernoulli uniform normal rand rand_like randn randn_like", "random",
          like="elementwise"),
     Kind("optimizer", "sgd_step adamw_step", "the optimizer", OptimizerStep,
@@ -105,14 +111,33 @@ KINDS = {kind.name: kind for kind in (
     Kind("sort", "sort topk", "sort", like="reduce"),
     Kind("select", "nonzero masked_select _unique2 unique_consecutive bincount histc torchvision::nms", "select",
          like="reduce", waits_for_host=True),
-    Kind("sample", """grid_sampler_2d torchvision::roi_align _embedding_bag _embedding_bag_forward_only
+    Kind("sample", """grid_sampler_2d grid_sampler_3d torchvision::roi_align _embedding_bag _embedding_bag_forward_only
          _upsample_bilinear2d_aa _upsample_bicubic2d_aa""", "sample", like="index"),
-    Kind("weight_norm", "_weight_norm_interface", "weight norm", like="reduce"),
+    Kind("weight_norm", "_weight_norm_interface _weight_norm_interface_backward", "weight norm", like="reduce"),
     Kind("fused", "fused", "fused kernels", Fused, like="elementwise"),  # See graph/passes/inductor/.
     Kind("grouped_matmul", "_grouped_mm", "grouped matmul", like="matmul", tensor_cores=True),
     *(Kind(f"cudnn_{name}", f"cudnn::convolution_{name}", f"cudnn {name.replace('_', ' ')}",
            like="matmul", tensor_cores=True, gemm=True)
       for name in ("forward", "backward_data", "backward_filter")),  # See graph/operators/algorithms.py.
+    Kind("matmul_8bit", "_scaled_mm _int_mm", "8-bit matmuls",
+         like="matmul", tensor_cores=True, gemm=True, kernel_choice=True, contiguous_output=True),
+    Kind("deform_conv", "torchvision::deform_conv2d torchvision::_deform_conv2d_backward", "deformable convolutions",
+         like="conv", tensor_cores=True, gemm=True, contiguous_output=True),
+    Kind("fft", "_fft_r2c _fft_c2r _fft_c2c", "FFTs", Fft, like="reduce", exact_flops=True),
+    Kind("linalg", """linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_solve_triangular linalg_lu_factor_ex
+         linalg_lu_solve _linalg_solve_ex linalg_inv_ex _linalg_det _linalg_slogdet linalg_qr _linalg_eigh
+         _linalg_svd""", "solves and factorisations", like="recurrent", exact_flops=True, waits_for_host=True),
+    Kind("distance", "_cdist_forward _cdist_backward _pdist_forward _pdist_backward", "distances",
+         like="reduce", exact_flops=True),
+    Kind("sample_backward", """grid_sampler_2d_backward grid_sampler_3d_backward torchvision::_roi_align_backward
+         _embedding_bag_backward _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward unfold_backward""",
+         "gradients of sampling", like="index"),
+    Kind("ctc", "_ctc_loss _ctc_loss_backward", "CTC losses", like="reduce", waits_for_host=True),
+    Kind("fake_quant", """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+         _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
+         _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_tensor_affine_backward
+         _fake_quantize_learnable_per_channel_affine _fake_quantize_learnable_per_channel_affine_backward""",
+         "fake quantisation", like="elementwise"),
 )}
 # fmt: on
 

@@ -5,11 +5,11 @@ import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...graph.arguments import Attention, BatchNorm, Conv, Recurrent
+from ...graph.arguments import Attention, BatchNorm, Conv, DeformConv, Recurrent
 from ...graph.kinds import UNKNOWN
 from ...graph.op import Op
 from ...graph.operators.algorithms import parts_of
-from . import irregular, other
+from . import indexed, irregular, numerical, other, quantised
 from .setting import Setting
 
 Draw = Callable[[random.Random, Setting], Any]
@@ -42,6 +42,26 @@ def _matmul_macs(op: Op) -> int:
 def _grouped_macs(op: Op) -> int:
     left, right, *_ = op.inputs
     return 2 * math.prod(left.shape[-2:]) * right.shape[-1]
+
+
+def _deformed_macs(op: Op) -> int:
+    conv = DeformConv.of(op)
+    pixels = conv.offset.numel // conv.offset.shape[1]
+    sampling = (400 if conv.input.item_bytes == 4 else 5000) * conv.weight.numel // conv.weight.shape[0] * conv.groups
+    return pixels * (conv.weight.numel + sampling) * (5 if op.backward else 1)
+
+
+def _factoring_launches(op: Op) -> int:
+    """Count a launch for each few columns. Beyond small matrices, the iterative routines and QR take each in turn."""
+    *batch, rows, columns = op.inputs[op.base_name == "cholesky_solve"].shape
+    effort = {"_linalg_svd": 40, "_linalg_eigh": 30, "linalg_qr": 8}.get(op.base_name, 1)
+    loops = op.base_name == "linalg_qr" or (effort > 1 and max(rows, columns) > 32)
+    return (8 + effort * min(rows, columns) // 3) * (math.prod(batch) if loops else 1)
+
+
+def _distance_macs(op: Op) -> int:
+    pairs = (op.inputs if op.backward else op.outputs)[0].numel
+    return pairs * (20_000 + 100 * op.inputs[op.backward].shape[-1])  # A whole block computes each.
 
 
 def _uses_batch_statistics(op: Op) -> bool:
@@ -83,9 +103,26 @@ SAMPLING = {
     ),
     "sort": Sampling(irregular.sort, (1, 0), bytes_per_us=2e6 / 10),
     "select": Sampling(irregular.select, (0.6, 0), bytes_per_us=2e6 / 4),
-    "sample": Sampling(irregular.sample, (1, 0), bytes_per_us=2e6 / 8),
-    "weight_norm": Sampling(irregular.weight_norm, (0.3, 0)),
+    "sample": Sampling(irregular.sample, (1, 1), bytes_per_us=2e6 / 8),
+    "weight_norm": Sampling(irregular.weight_norm, (0.3, 0.3)),
     "grouped_matmul": Sampling(irregular.experts, (0.3, 0), macs=_grouped_macs),
+    "matmul_8bit": Sampling(
+        quantised.matmul, (2, 0), kept=(1, 0), macs=lambda op: op.outputs[0].numel * op.inputs[0].shape[1]
+    ),
+    "fake_quant": Sampling(quantised.fake_quantisation, (0.5, 0.3), launches=lambda op: len(op.inputs)),
+    "deform_conv": Sampling(irregular.deformable, (0.4, 0.3), macs=_deformed_macs, launches=lambda _: 12),
+    "fft": Sampling(numerical.transform, (1, 0.3), bytes_per_us=2e6 / 4),
+    "linalg": Sampling(
+        numerical.linear_algebra,
+        (0.5, 0),
+        macs=lambda op: 2 * max(tensor.numel for tensor in op.inputs) * op.inputs[0].shape[-2],
+        launches=_factoring_launches,
+    ),
+    "distance": Sampling(numerical.distances, (0.3, 0.3), macs=_distance_macs),
+    "ctc": Sampling(
+        indexed.ctc, (0, 0.3), only_in_training=lambda _: True, launches=lambda op: op.inputs[op.backward].shape[0] // 2
+    ),
+    "sample_backward": Sampling(irregular.resample, (0.2, 0.7), bytes_per_us=2e6 / 16),
     "optimizer": Sampling(only_in_training=lambda _: True, bytes_per_us=2e6 / 6),
     **dict.fromkeys(
         ("cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter"),
@@ -99,8 +136,18 @@ SAMPLING = {
     "fused": Sampling(),  # It is measured inside compiled networks.
     UNKNOWN: Sampling(),
 }
+# Draws that widen the kinds above, with their weights in inference and in training.
+_FURTHER_DRAWS: dict[Draw, tuple[float, float]] = {
+    quantised.linear: (0.7, 0),
+    numerical.complex_arithmetic: (1, 0.3),
+    indexed.cache_write: (0.7, 0),
+    indexed.row_write: (0.7, 0),
+    indexed.column_lookup: (1, 0.5),
+    indexed.pixel_loss: (0, 0.5),
+}
 
 
 def layer_draws(train: bool) -> dict[Draw, float]:
     """Return the draws of one sweep, with their weights."""
-    return {kind.draw: kind.weights[train] for kind in SAMPLING.values() if kind.draw and kind.weights[train]}
+    pairs = {kind.draw: kind.weights for kind in SAMPLING.values() if kind.draw} | _FURTHER_DRAWS
+    return {draw: weights[train] for draw, weights in pairs.items() if weights[train]}

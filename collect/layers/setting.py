@@ -15,6 +15,11 @@ from ...graph.pytorch.trace import trace_call
 from ...graph.tensor import TensorSpec
 
 
+def meta(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Return a contiguous operand that has a dtype of its own, and wants no gradient."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 class _FunctionModule(nn.Module):
     def __init__(self, function: Callable[[], Any]) -> None:
         super().__init__()

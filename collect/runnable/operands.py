@@ -21,10 +21,15 @@ from ..gpu import cudnn
 from .plausible import MAKERS
 
 _POOL_BYTES = {"cuda": 256 * 2**20, "cpu": 16 * 2**20}
+_POOLED = frozenset(("float32", "float16", "bfloat16"))  # Rarer dtypes are not worth the memory of a pool.
+_EIGHT_BIT_LIMITS = {"int8": 127, "float8_e4m3fn": 448, "float8_e5m2": 57344}
 _ALIGN_BYTES = 512  # As PyTorch's allocator aligns a fresh tensor.
 _POSITIVE = frozenset(("sqrt", "rsqrt", "log", "log2", "log10", "log1p", "pow"))  # NaN takes another code path.
 # Repeated in place, these drive their operand to zero or infinity, where division is slower than on real data.
 _MEASURED_OUT_OF_PLACE = frozenset(("silu_", "hardswish_", "mish_", "div_", "sqrt_", "rsqrt_", "pow_", "reciprocal_"))
+_INDEX_ONE_DIMENSION = frozenset(
+    "embedding index_select gather index_add index_copy index_fill scatter scatter_add scatter_reduce".split()
+)
 _RATE = 1e-9  # Thousands of steps must leave the weights as they were drawn.
 _RECURRENT = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn_tanh": nn.RNN, "rnn_relu": nn.RNN}
 
@@ -94,9 +99,8 @@ class Operands:
                 return [part and self._integers(part, size) for part, size in zip(value, sizes, strict=False)]
             return [self._argument(op, position, part) for part in value]
         if make := MAKERS.get(op.base_name, {}).get(position):
-            flat = torch.zeros(value.span + 16, dtype=DTYPES[value.dtype], device=self.device)
-            return _view(flat, value, 0).copy_(make(op, self.device))
-        if not DTYPES[value.dtype].is_floating_point:
+            return self._filled(value, make(op, value, self.device))
+        if "float" not in value.dtype and "complex" not in value.dtype and op.kind != "matmul_8bit":
             return self._integers(value, _index_bound(op))
         if op.base_name == "bernoulli" and position == (1 if op.in_place else 0):
             return self.floats(value, "probability")
@@ -104,11 +108,18 @@ class Operands:
         overwritten = op.in_place and position == 0
         return self.floats(value, "overwritten" if overwritten else "positive" if positive else "read")
 
+    def _filled(self, spec: TensorSpec, values: Tensor) -> Tensor:
+        """Return a tensor with these values. Along a broadcast dimension, it has the first of them."""
+        tensor = _view(torch.zeros(spec.span + 16, dtype=DTYPES[spec.dtype], device=self.device), spec, 0)
+        distinct = tuple(slice(None if stride else 1) for stride in spec.strides)
+        tensor[distinct].copy_(values.expand(spec.shape)[distinct])
+        return tensor
+
     def floats(self, spec: TensorSpec, use: str) -> Tensor:
         key, step = (spec.dtype, use), _ALIGN_BYTES // spec.item_bytes
         capacity = _POOL_BYTES[self.device.type] // spec.item_bytes // (1 if use == "read" else 4)
         start, length = self._used.get(key, 0), -(-(spec.span + 16) // step) * step
-        if start + length > capacity:
+        if start + length > capacity or spec.dtype not in _POOLED:
             return _view(self._draw(length, *key), spec, 0)
         if key not in self._pools:
             self._pools[key] = self._draw(capacity, *key)
@@ -116,6 +127,9 @@ class Operands:
         return _view(self._pools[key], spec, start)
 
     def _draw(self, length: int, dtype: str, use: str) -> Tensor:
+        if limit := _EIGHT_BIT_LIMITS.get(dtype):  # Scaled as quantising scales them, so that they fill the format.
+            values = torch.empty(length, dtype=torch.bfloat16, device=self.device).normal_(std=limit / 4)
+            return values.clamp_(-limit, limit).to(DTYPES[dtype])
         flat = torch.empty(length, dtype=DTYPES[dtype], device=self.device)
         if use == "probability":
             return flat.uniform_()
@@ -197,9 +211,9 @@ def _view(flat: Tensor, spec: TensorSpec, start: int) -> Tensor:
 def _index_bound(op: Op) -> int:
     """Return the size of the dimension that an operator's integers index, or 0 if they are not indices."""
     if op.base_name.startswith("nll_loss"):
-        scores = op.inputs[op.base_name == "nll_loss_backward"]  # It follows the gradient.
-        return scores.shape[-1]
-    if op.base_name in ("embedding", "index_select", "gather", "index_add", "scatter", "scatter_add"):
+        scores = op.inputs[op.base_name.endswith("backward")]  # It follows the gradient.
+        return scores.shape[:2][-1]
+    if op.base_name in _INDEX_ONE_DIMENSION:
         source, dim, *_ = op.args
         return int(source.shape[0 if op.base_name == "embedding" else dim])
     return 0

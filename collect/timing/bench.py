@@ -1,6 +1,7 @@
 """Measures one item in two steps: preparing, which may share the GPU, and timing, which must not."""
 
 import functools
+import itertools
 import math
 import random
 import statistics
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -32,6 +34,7 @@ NETWORK_BUDGET_US = 40_000
 _EAGER_RUNS = 2
 _PLAIN_ROUNDS = 16
 _PLAIN_CALLS = 2
+_PLAIN_HEAD_START_CYCLES = 2_000_000  # About a millisecond.
 _MAY_COMPILE = ("convolution", "_scaled_dot_product_cudnn")
 
 
@@ -70,6 +73,40 @@ def warm_up(call: Function) -> None:
     call()
 
 
+def fits_a_graph(op: Op) -> bool:
+    """Tell whether a CUDA graph can hold an operator. Others are timed as plain calls."""
+    if op.kind == "fake_quant":  # The host reads a learned scale, and checks the zero points of channels.
+        by_channel = op.args[-2] if op.base_name == "_fused_moving_avg_obs_fq_helper" else "per_channel" in op.name
+        return not by_channel and "learnable" not in op.name
+    if op.base_name == "index_fill":  # The host reads a value that is given as a tensor.
+        return not op.name.endswith("Tensor")
+    if op.kind == "deform_conv":  # See `_on_default_stream`.
+        return False
+    return not op.traits.waits_for_host or op.base_name == "histc"  # A histogram has a fixed size.
+
+
+def _on_default_stream(call: Function) -> Any:
+    """Run a call on the stream that torchvision 0.26 gives its deformable kernels, whichever one is current."""
+    own, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+    default.wait_stream(own)
+    with torch.cuda.stream(default):
+        result = call()
+    own.wait_stream(default)
+    return result
+
+
+def _with_head_start(call: Function) -> Function:
+    """Delay the GPU before each of the timer's runs of calls, so that it waits for the host only where it must."""
+    places = itertools.cycle(range(stopping.MIN_SAMPLES + 1))  # The first call of a run is not timed.
+
+    def replay() -> Any:
+        if next(places) == 0:
+            torch.cuda._sleep(_PLAIN_HEAD_START_CYCLES)
+        return call()
+
+    return replay
+
+
 class Bench:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
@@ -91,17 +128,18 @@ class Bench:
 
     def prepare_op(self, op: Op) -> Prepared:
         allow_tf32(op.tf32, op.tf32)
-        call = self.operands.bind(op)
+        call, on_gpu = self.operands.bind(op), self.timer.device.type == "cuda"
+        if on_gpu and op.kind == "deform_conv":
+            call = functools.partial(_on_default_stream, call)
         call()  # Builds the plan, which may compile a kernel.
         memory = self.timer.peak_bytes(call)
         start = time.perf_counter()
         call()
         host_us = (time.perf_counter() - start) * 1e6
-        waits = op.traits.waits_for_host and op.base_name != "histc"  # A histogram has a fixed size.
-        captured = self.timer.device.type == "cuda" and not waits
+        captured = on_gpu and fits_a_graph(op)
         calls = max(1, min(MAX_CALLS, round(_GRAPH_US / rough_us(op)))) if captured else 1
         row = {"calls": calls, "host_us": round(host_us), "workspace_bytes": memory and memory[0] - memory[1]}
-        replay = call if waits else self.timer.capture(call, calls)
+        replay = _with_head_start(call) if on_gpu and not captured else self.timer.capture(call, calls)
         kernels = self.timer.kernels(replay, calls) if op.traits.kernel_choice else None
         return Prepared(call, replay, op, row | {"kernels": kernels})
 

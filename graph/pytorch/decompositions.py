@@ -89,6 +89,12 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     # cuBLAS gives a matrix with one column the kernel of a vector.
     aten.mv.default: lambda matrix, vector: matrix.mm(vector.unsqueeze(1)).squeeze(1),
     aten.dot.default: lambda left, right: left.unsqueeze(0).mm(right.unsqueeze(1)).view(()),
+    aten.addmv.default: lambda bias, matrix, vector, **scales: torch.addmm(
+        bias.unsqueeze(-1), matrix, vector.unsqueeze(1), **scales
+    ).squeeze(1),
+    aten.norm.ScalarOpt_dim: lambda source, order, *where: aten.linalg_vector_norm(
+        source, 2 if order is None else order, *where
+    ),
     aten.slice_scatter.default: functools.partial(_scattered, aten.slice.Tensor),
     aten.select_scatter.default: functools.partial(_scattered, aten.select.int),
     aten.slice_backward.default: functools.partial(_view_gradient, aten.slice.Tensor),
@@ -101,6 +107,9 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     },
     **{
         operator.default: functools.partial(_as_composed, operator.default)
-        for operator in (aten.binary_cross_entropy_with_logits, aten.diag_embed, aten._trilinear, aten._euclidean_dist)
+        for operator in (
+            *(aten.binary_cross_entropy_with_logits, aten.soft_margin_loss, aten.soft_margin_loss_backward),
+            *(aten.diag_embed, aten._trilinear, aten._euclidean_dist, aten.affine_grid_generator),
+        )
     },
 }

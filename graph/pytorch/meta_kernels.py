@@ -27,9 +27,30 @@ def _grouped_mm(left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: 
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
+def _rounded_with_mask(source: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(source), torch.empty_like(source, dtype=torch.bool)
+
+
 META_KERNELS: dict[Any, Any] = {
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._grouped_mm.default: _grouped_mm,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _rounded_with_mask,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _rounded_with_mask,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _rounded_with_mask,
+    **dict.fromkeys(
+        (
+            aten._fake_quantize_learnable_per_tensor_affine.default,
+            aten._fake_quantize_learnable_per_channel_affine.default,
+        ),
+        lambda source, *_: torch.empty_like(source),
+    ),
+    **dict.fromkeys(
+        (
+            aten._fake_quantize_learnable_per_tensor_affine_backward.default,
+            aten._fake_quantize_learnable_per_channel_affine_backward.default,
+        ),
+        lambda _, source, scale, zero_point, *__: tuple(map(torch.empty_like, (source, scale, zero_point))),
+    ),
     aten.histc.default: lambda source, bins=100, *_, **__: source.new_empty(bins),
     **dict.fromkeys(
         (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor),

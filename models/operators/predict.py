@@ -9,13 +9,12 @@ import numpy as np
 from ...datasets.schema import Gpu
 from ...errors import TilewaveError
 from ...features.floor import Floors, floors, speed_limits
+from ...features.gemm import PRODUCT_EFFICIENCY
 from ...features.hardware import Floats
 from ...features.kernels import Kernel
 from ...features.scaling import Rates
 from ...features.table import Columns, estimate_us, feature_table
-from ...features.unmodelled import PRODUCT_EFFICIENCY
 from ...graph.arguments import Attention, BatchNorm, Conv
-from ...graph.kinds import UNKNOWN
 from ...graph.op import Op
 from ...graph.passes.cudnn_benchmark import is_benchmarked
 from .kind_model import Estimates, KindModel
@@ -112,10 +111,10 @@ def columns_for(model: KindModel | None, ops: Sequence[Op], gpu: Gpu) -> Columns
     return feature_table(list(map(_as_run, ops)), gpu) | {"cudnn_benchmark": flagged}
 
 
-def _guesses(kind: str, columns: Columns, least: Floors) -> Estimates:
+def _guesses(columns: Columns, least: Floors) -> Estimates:
     """Estimate operators that have no model, from their launches, their memory traffic and their arithmetic."""
     us = _GUESS_FACTOR * columns["estimate_us"]
-    if kind == UNKNOWN:  # The estimate has its arithmetic at the FP32 rate, whatever its dtype.
+    if "efficiency" in columns:  # Its floor has the arithmetic at the rate of its own dtype, unlike the estimate.
         us = _GUESS_FACTOR * estimate_us(columns["steps"], 0, _share_us(columns, "memory_share"))
         us = us + least.arithmetic_us / columns["efficiency"]
     zeros = np.zeros(len(us))
@@ -142,7 +141,7 @@ def predict_operators(
         model = kinds.get(kind)
         columns = columns_for(model, members, gpu)
         least = floors(members, columns, gpu, limits or speed_limits(gpu))
-        estimates = model.predict(columns, gpu) if model else _guesses(kind, columns, least)
+        estimates = model.predict(columns, gpu) if model else _guesses(columns, least)
         estimates = _possible(estimates, columns, least)
         work = columns["flops"], _share_us(columns, "compute_share"), _share_us(columns, "memory_share")
         table = *estimates[:4], least.us, estimates.workspace_bytes, estimates.untimed, *work

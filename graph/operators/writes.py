@@ -1,0 +1,30 @@
+"""How much of its target an indexed write touches."""
+
+import math
+
+from ..op import Op
+from ..tensor import TensorSpec
+
+
+def written_elements(op: Op) -> int:
+    """Return how many elements an operator of the kind `scatter` writes or adds to. A mask may select everything."""
+    (target, where, *rest), name = op.args, op.base_name
+    if name.startswith("nll_loss"):  # One for each label.
+        return op.inputs[1 + name.endswith("backward")].numel
+    if name.startswith("scatter"):
+        return int(rest[0].numel)
+    if name == "masked_scatter":
+        return int(min(target.numel, rest[0].numel))
+    if name == "index_put":
+        return _put_elements(target, where)
+    return int(target.numel // max((target.shape or (1,))[where], 1) * rest[0].numel)
+
+
+def _put_elements(target: TensorSpec, indices: tuple[TensorSpec | None, ...]) -> int:
+    given = {dim: index for dim, index in enumerate(indices) if index}
+    if any(index.dtype == "bool" for index in given.values()):
+        return target.numel
+    rank = max((len(index.shape) for index in given.values()), default=0)
+    shapes = ((1,) * (rank - len(index.shape)) + index.shape for index in given.values())
+    broadcast = map(max, zip(*shapes, strict=True))
+    return math.prod(broadcast) * math.prod(size for dim, size in enumerate(target.shape) if dim not in given)
