@@ -1,12 +1,28 @@
 """Lists the generators by the names that recipes store."""
 
-from . import audio, dense_prediction, search_spaces, synthesis, text
+from . import (
+    audio,
+    control,
+    dense_prediction,
+    geometry,
+    imaging,
+    scientific,
+    search_spaces,
+    speech,
+    synthesis,
+    text,
+    warping,
+)
+from .message_passing import graph_network
 from .mlp import mlp
+from .quantisation_aware import quantisation_aware
 from .random_cnn import random_cnn
 from .random_dag import random_dag
 from .random_transformer import random_transformer
+from .recommendation import recommender
 from .records import Generator
 from .recurrent import recurrent
+from .time_series import forecaster
 from .video import video
 
 _PIXELS = (64, 96, 128, 160, 192, 224, 256, 288, 320, 384)
@@ -37,4 +53,20 @@ GENERATORS: dict[str, Generator] = {
     "mlp": Generator(mlp, (13, 32, 54, 100, 256, 512, 784, 1024, 3072), classifier=False),
     "text_encoder": Generator(text.text_encoder, _TOKENS[:-1], classifier=False),
     "text_decoder": Generator(text.text_decoder, _TOKENS, classifier=False),
+    "recommender": Generator(recommender, (1, 8, 32, 64, 100, 256), classifier=False),
+    "point_cloud": Generator(geometry.point_cloud, (256, 512, 1024, 2048, 4096), classifier=False),
+    "neural_field": Generator(geometry.neural_field, (32, 64, 128, 256, 1024), classifier=False),
+    "graph_network": Generator(graph_network, (24, 64, 200, 1000, 2708, 8000), classifier=False),
+    "volume_unet": Generator(imaging.volume_unet, (32, 48, 64, 80, 96, 128), classifier=False),
+    "restoration": Generator(imaging.restoration, (64, 96, 128, 192, 256), classifier=False),
+    "forecaster": Generator(forecaster, (48, 96, 168, 336, 512), classifier=False),
+    "board_game": Generator(control.board_game, (6, 8, 9, 11, 15, 19), classifier=False),
+    "actor_critic": Generator(control.actor_critic, (48, 64, 72, 84, 96), classifier=False),
+    "speech": Generator(speech.speech, (8000, 16000, 32000, 48000, 64000), classifier=False),
+    "streaming": Generator(speech.streaming, (32, 64, 70, 128, 256), classifier=False),
+    "neural_operator": Generator(scientific.neural_operator, (32, 64, 85, 96, 128, 256), classifier=False),
+    "gaussian_process": Generator(scientific.gaussian_process, (64, 100, 128, 256, 512), classifier=False),
+    "optical_flow": Generator(warping.optical_flow, (128, 192, 256, 320, 384), classifier=False),
+    "deformable": Generator(warping.deformable, _DENSE_PIXELS, classifier=False),
+    "quantisation_aware": Generator(quantisation_aware, _SEARCH_PIXELS, classifier=True),
 }

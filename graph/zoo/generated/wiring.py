@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -116,3 +117,14 @@ class Learned(nn.Module):
         if self.how == "cat":
             return torch.cat([self.weight.expand(x.shape[0], -1, -1), x], 1)
         return merge([x, self.weight], self.how)
+
+
+def perceptron(*widths: int) -> nn.Module:
+    """Return linear layers from each width to the next, with a ReLU between them."""
+    layers = [layer for cin, cout in pairwise(widths) for layer in (nn.Linear(cin, cout), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def folded(count: int, *layers: nn.Module) -> nn.Module:
+    """Run `layers` with the second dimension, which has `count` entries, folded into the batch."""
+    return nn.Sequential(nn.Flatten(0, 1), *layers, nn.Unflatten(0, (-1, count)))

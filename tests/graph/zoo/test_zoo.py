@@ -37,6 +37,22 @@ FINGERPRINTS = {
     "mlp": ((39860974, 28), (25719300, 28)),
     "text_encoder": ((35930057, 77), (22637570, 36)),
     "text_decoder": ((140281600, 169), (27821952, 55)),
+    "recommender": ((4832601, 55), (3574161, 32)),
+    "point_cloud": ((340008, 52), (496296, 66)),
+    "neural_field": ((10496964, 192), (2627204, 105)),
+    "graph_network": ((122399, 114), (334343, 24)),
+    "volume_unet": ((1413484, 100), (85510, 56)),
+    "restoration": ((8051753, 333), (599985, 231)),
+    "forecaster": ((351904, 49), (112064, 49)),
+    "board_game": ((1587124, 276), (1516076, 263)),
+    "actor_critic": ((696288, 44), (697683, 44)),
+    "speech": ((583104, 136), (1112815, 26)),
+    "streaming": ((4887796, 122), (1783060, 142)),
+    "neural_operator": ((3560081, 76), (6324993, 76)),
+    "gaussian_process": ((1888886, 50), (3856, 51)),
+    "optical_flow": ((135314, 415), (143185, 96)),
+    "deformable": ((2758411, 171), (1311669, 171)),
+    "quantisation_aware": ((8947094, 200), (3713420, 201)),
 }
 RESERVED = """densenet inception shufflenet mnasnet swin deeplab ghostnet rexnet res2net poolformer mobilevit mixer_ dla
     pvt xception csp pit_ vovnet selecsls gernet distilbert electra""".split()
