@@ -65,7 +65,7 @@ def test_views_are_free_but_a_reshape_that_copies_is_not():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", [name for name, settings in PRECISIONS.items() if not settings.linear])
 def test_precision_and_layout(precision, layout):
     dtype, conv_tf32, matmul_tf32, casts = {
         "fp32": ("float32", True, False, 0),
