@@ -11,9 +11,12 @@ from ...errors import TilewaveError
 from ..shared import options
 from ..shared.outputs import checked_file, checked_folder
 from ..shared.printing import log, print_table, print_warnings
+from ..shared.progress import duration, showing_training
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from ...models.model import Model
 
 _COLUMNS = {
     "flops": "FLOPs",
@@ -56,34 +59,58 @@ def train(
     """Train a model on measurements. Run it again to resume."""
     from ...datasets import store
     from ...models.measured.learned_kinds import checked_kinds
-
-    if only is not None and only_compiled:
-        raise TilewaveError("--only and --only-compiled cannot be combined: run one, and then the other")
-    kinds = [] if only is None else checked_kinds(only.split(","))
-    out = checked_folder(out, [*(datasets or ()), storage])
-    loaded = [store.load(source) for source in datasets or store.bundled_names()]
     from ...models.measured.traces import cache_folder
     from ...models.store import model_folder
-    from ...models.training import train as training
+    from ...models.training.estimate import Workload, stage_times_s
+    from ...models.training.progress import TrainingProgress
     from ...models.training.settings import TrainingResources, TrainingSettings
     from ...models.tuning.storage import StudyStorage
-    from ...models.verdict import inaccuracy
 
     started = time.monotonic()
 
     def log_timed(message: str) -> None:
         log(f"{time.monotonic() - started:5.0f} s  {message}")
 
-    shared = None if storage is None else StudyStorage(storage)
-    resources = TrainingResources(work or cache_folder() / "training", jobs, log_timed, device, shared)
-    settings = TrainingSettings(folds, trials, effort, seed)
-    if kinds:
-        from ...models.training.refit import refit_kinds
+    if only is not None and only_compiled:
+        raise TilewaveError("--only and --only-compiled cannot be combined: run one, and then the other")
+    kinds = [] if only is None else checked_kinds(only.split(","))
+    out = checked_folder(out, [*(datasets or ()), storage])
+    if kinds or only_compiled:
+        model_folder.trained_manifest(out)
+    elif model_folder.is_model(out):
+        model_folder.load(out)  # A damaged one is refused before any data is read.
+    if len(sources := datasets or store.bundled_names()) > 1:
+        log_timed(f"reading {len(sources)} datasets")
+    loaded, settings = [store.load(source) for source in sources], TrainingSettings(folds, trials, effort, seed)
 
-        _print_kinds(kinds, refit_kinds(loaded, kinds, out, settings, resources))
-        return
-    fit = training.retrain_compiled if only_compiled else training.train
-    model = fit(loaded, out, settings, resources)
+    workload = Workload.of(loaded, kinds, only_compiled)
+    times_s = stage_times_s(workload, settings, jobs, device)
+    if str(workload):
+        log_timed(f"fitting {workload}")
+        log_timed(f"as a rough guess this takes {duration(sum(times_s.values()))}, and less if it resumes a run")
+    if workload.needs_gpu and device == "cpu":
+        log_timed("with this much data, --device cuda is much faster")
+
+    from ...models.training import refit
+    from ...models.training import train as training
+
+    with showing_training(log_timed) as show:
+        shared, progress = None if storage is None else StudyStorage(storage), TrainingProgress(times_s, show)
+        resources = TrainingResources(work or cache_folder() / "training", jobs, log_timed, device, shared, progress)
+        if kinds:
+            held_out = refit.refit_kinds(loaded, kinds, out, settings, resources)
+        else:
+            model = (training.retrain_compiled if only_compiled else training.train)(loaded, out, settings, resources)
+    if kinds:
+        _print_kinds(kinds, held_out)
+    else:
+        _print_model(model, out, only_compiled)
+
+
+def _print_model(model: "Model", out: Path, only_compiled: bool) -> None:
+    from ...models.store import model_folder
+    from ...models.verdict import inaccuracy
+
     several_gpus = len(model_folder.load(out).validations) > 1  # The compiled part may have fewer.
     for key, validation in model.validations.items():
         name = out / key if several_gpus else out

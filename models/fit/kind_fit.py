@@ -13,9 +13,8 @@ from ..operators.kernel_table import matrix
 from ..operators.kind_model import Chooser, KindModel, coverage
 from ..store.packing import with_rounded_leaves
 from .net_fit import fit_timer, with_true_kernels
+from .sizes import MAX_TREE_ROWS, MAX_WORKSPACE_ROWS, rounds_for
 
-_MAX_TREE_ROWS = 300_000  # Trees of this size gain little from more.
-_MAX_WORKSPACE_ROWS = 200_000
 _NEGLIGIBLE_WORKSPACE = 0.05  # Of the bytes that an operator moves.
 _MIN_WORKSPACE_SHARE = 0.005  # Of the rows, with a workspace that matters.
 _WORKSPACE_PARAMETERS = {"max_depth": 8, "eta": 0.2, "colsample_bytree": 0.7, "min_child_weight": 2.0}
@@ -31,12 +30,8 @@ def boost(rows: xgboost.DMatrix, settings: dict[str, Any], rounds: int, seed: in
     return xgboost.train(settings | fixed, rows, rounds, callbacks=callbacks)
 
 
-def rounds_for(effort: float) -> int:
-    return max(20, round(300 * effort**0.5))
-
-
 def tree_rows(samples: Samples, seed: int) -> Samples:
-    return samples.take(np.sort(np.random.default_rng(seed).permutation(len(samples))[:_MAX_TREE_ROWS]))
+    return samples.take(np.sort(np.random.default_rng(seed).permutation(len(samples))[:MAX_TREE_ROWS]))
 
 
 def tree_data(samples: Samples, target: Floats, weight: Floats) -> xgboost.DMatrix:
@@ -70,7 +65,7 @@ def fit_workspace(samples: Samples, *, seed: int, effort: float = 1.0) -> xgboos
     A workspace is temporary memory: cuDNN's own, and the copies that PyTorch makes of operands.
     """
     known = np.flatnonzero(np.isfinite(samples.workspace_bytes))
-    samples = samples.take(np.sort(np.random.default_rng(seed).permutation(known)[:_MAX_WORKSPACE_ROWS]))
+    samples = samples.take(np.sort(np.random.default_rng(seed).permutation(known)[:MAX_WORKSPACE_ROWS]))
     moved_bytes = np.maximum(samples.columns["moved_bytes"], 1)
     ratio = np.maximum(samples.workspace_bytes, 0) / moved_bytes
     # A small operator seldom sets the peak, and rounding blurs its figure.

@@ -1,8 +1,7 @@
 """Trains the networks of one operator kind: the one that times each kernel, and the chooser that a survey teaches."""
 
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,39 +19,9 @@ from ..nn.descent import dense_layer, descend, row_sampler
 from ..operators import kernel_net
 from ..operators.kernel_table import KernelTable, matrix
 from ..operators.kind_model import Chooser
+from .sizes import NetConfig, chooser_config, timer_config
 
 _TIME_LOSS_WEIGHT = 12.0  # Against the cross-entropy of the choice of kernel.
-
-
-class NetConfig(NamedTuple):
-    """A network's size, and how it is trained."""
-
-    width: int
-    blocks: int
-    batch: int
-    epochs: float
-    rate: float
-    decay: float
-    ramps: int = 0
-    head: int = 0  # The width of the part that times a kernel.
-    head_blocks: int = 0
-
-    def steps(self, rows: int, effort: float) -> int:
-        return math.ceil(effort * min(max(self.epochs * rows / self.batch, 2000), 10 * rows))
-
-
-def timer_config(rows: int) -> NetConfig:
-    if rows > 300_000:
-        return NetConfig(256, 2, 4096, 85, 8e-3, 0.08, head=256, head_blocks=2)
-    if rows > 60_000:
-        return NetConfig(160, 2, 2048, 85, 8e-3, 0.08, head=160, head_blocks=2)
-    return NetConfig(64, 2, 256, 40, 8e-3, 0.05, head=48)
-
-
-def chooser_config(rows: int) -> NetConfig:
-    if rows > 600_000:
-        return NetConfig(320, 3, 8192, 85, 6e-3, 0.15, ramps=24)
-    return NetConfig(192, 3, 4096, 85, 6e-3, 0.15, ramps=24)
 
 
 def with_true_kernels(samples: Samples) -> Columns:

@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from ..network.op_rows import op_rows
 from ..operators.kind_model import KindModel
 from ..operators.predict import predict_operators
 from .kernel_match import TimedPart
+from .parallel import Call, in_parallel
 from .samples import Samples
 from .traces import Traces
 
@@ -99,15 +101,20 @@ def _repeated(op: Op, calls: int) -> Graph:
     return Graph(tuple(Node(op, "", reads, tuple(range(first, first + outputs))) for first in firsts))
 
 
-def network_cases(networks: Sequence[MeasuredNetwork], kinds_for: Callable[[str], Kinds]) -> list[NetworkCase]:
+def network_cases(
+    networks: Sequence[MeasuredNetwork], kinds_for: Callable[[str], Kinds], jobs: int = 1
+) -> list[NetworkCase]:
     """Predict each network's operators alone, by the models that `kinds_for` gives for its family."""
     groups: dict[tuple[Gpu, int], list[MeasuredNetwork]] = defaultdict(list)
     for network in networks:
         groups[network.gpu, id(kinds_for(network.family))].append(network)
-    cases = []
-    for (gpu, _), members in groups.items():
-        ops = [node.op for network in members for node in network.graph.nodes]
-        alone = predict_operators(kinds_for(members[0].family), ops, gpu)
+
+    def prediction_of(members: Sequence[MeasuredNetwork]) -> Call:
+        ops = list(dict.fromkeys(node.op for network in members for node in network.graph.nodes))
+        return partial(predict_operators, kinds_for(members[0].family), ops, members[0].gpu)
+
+    cases, predictions = [], in_parallel(jobs, map(prediction_of, groups.values()))
+    for alone, ((gpu, _), members) in zip(predictions, groups.items(), strict=True):
         rows = op_rows(alone, gpu)
         for network in members:
             batch = join([[pack(network.graph, rows)]])

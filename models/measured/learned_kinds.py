@@ -26,7 +26,7 @@ def checked_kinds(names: Iterable[str]) -> list[str]:
 
 
 def rows_by_kind(datasets: Sequence[Dataset]) -> Counter[str]:
-    """Count each GPU's distinct operators by kind. A kind with two models counts the rows of both."""
+    """Count each dataset's distinct operators by kind. A kind with two models counts the rows of both."""
     return Counter(kind_in_json(text) for dataset in datasets for text in dataset.ops["op"].unique().to_pylist())
 
 

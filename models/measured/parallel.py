@@ -1,4 +1,4 @@
-"""Runs calls in parallel processes, each with one PyTorch thread."""
+"""Runs calls in parallel processes, each with one thread."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -19,11 +19,14 @@ def in_parallel(jobs: int, calls: Iterable[Call]) -> Iterator[Any]:
 
 
 def with_one_thread(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Call a function with one thread for PyTorch and for NumPy, whose sums would otherwise depend on the cores."""
+    import threadpoolctl
     import torch
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return function(*arguments, **options)
+        with threadpoolctl.threadpool_limits(1, user_api="blas"):
+            return function(*arguments, **options)
     finally:
         torch.set_num_threads(threads)

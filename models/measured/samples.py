@@ -1,7 +1,7 @@
 """Turns datasets into what operator models learn from: features, targets and the kernels that the library chose."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,15 +73,21 @@ class _Chunk(NamedTuple):
     launches: list[Launch | None]
 
 
-def samples_by_kind(datasets: Sequence[Dataset], jobs: int = 1, only: Collection[str] = ()) -> dict[str, Samples]:
+def samples_by_kind(
+    datasets: Sequence[Dataset],
+    jobs: int = 1,
+    only: Collection[str] = (),
+    on_rows: Callable[[int], None] = lambda _: None,
+) -> dict[str, Samples]:
     """Group the measured operators by kind. One that a GPU measured several times counts once, at its median.
 
-    If `only` names some kinds, the others are not read.
+    If `only` names some kinds, the others are not read. `on_rows` is told of each number of rows that is done.
     """
     parts: dict[str, list[_Chunk]] = defaultdict(list)
     for found in in_parallel(jobs, (call for gpu, data in enumerate(datasets) for call in _chunks(data, gpu, only))):
         for kind, part in found.items():
             parts[kind].append(part)
+        on_rows(sum(len(part.table) for part in found.values()))
     return {kind: _joined(kind, parts[kind], [dataset.gpu for dataset in datasets]) for kind in sorted(parts)}
 
 

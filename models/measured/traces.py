@@ -8,6 +8,7 @@ import json
 import os
 import warnings
 import zlib
+from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -54,9 +55,12 @@ class Traces:
         self.folder = cache_folder() / f"traces-{_CACHE_VERSION}-{__version__}-torch-{version('torch')}"
         self._ops: dict[str, Op] = {}  # Networks share most of their operators.
 
-    def graph(self, recipe_json: str, compiled: bool = False) -> Graph:
+    def path(self, recipe_json: str, compiled: bool = False) -> Path:
         key = recipe_json + "".join(_installed(name) for name in _MODEL_LIBRARIES if f'"{name}"' in recipe_json)
-        path = self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}{'-compiled' * compiled}.json.gz"
+        return self.folder / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}{'-compiled' * compiled}.json.gz"
+
+    def graph(self, recipe_json: str, compiled: bool = False) -> Graph:
+        path = self.path(recipe_json, compiled)
         with contextlib.suppress(OSError, EOFError, ValueError, zlib.error):
             return self._decode(path.read_bytes(), compiled)
         graph = _traced(recipe_json)
@@ -75,6 +79,14 @@ class Traces:
             phases=phases and Phases(*phases),
             covers=((),) * len(nodes) if compiled else None,
         )
+
+
+def cache_traces(recipes_json: Iterable[str]) -> None:
+    """Trace networks into the cache. One that fails is left for whoever asks for its graph, who then gets the error."""
+    traces = Traces()
+    for recipe_json in recipes_json:
+        with contextlib.suppress(TilewaveError):
+            traces.graph(recipe_json)
 
 
 @functools.lru_cache(maxsize=1)  # A network is often wanted both plain and compiled.

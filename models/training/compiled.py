@@ -3,6 +3,7 @@
 The fused kernels get an operator model. The GNNs start from the plain ones, and learn from each kernel's time too.
 """
 
+import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 
 from ...datasets.dataset import Dataset
@@ -30,10 +32,11 @@ from ..network.host import HostModel
 from ..operators.predict import predict_operators
 from ..store import model_folder
 from .gnn import fit_ensemble
-from .settings import TrainingResources, TrainingSettings
+from .progress import Stage
+from .settings import MIN_COMPILED, TrainingResources, TrainingSettings
 from .validation import validation_of
 
-MIN_COMPILED = 100
+_TRACES_A_CALL = 4
 _EFFORT_SHARE, _RATE_SHARE = 0.3, 0.6  # Trained longer on so few networks, the GNN forgets what it knew.
 
 
@@ -41,20 +44,19 @@ def train_compiled(
     datasets: Sequence[Dataset], plain: Model, out: Path, settings: TrainingSettings, resources: TrainingResources
 ) -> Model:
     """Train the compiled part of the model `plain`, and save it under that model's folder `out`."""
-    log, datasets = resources.log, [dataset for dataset in datasets if len(dataset.compiled)]
+    datasets = [dataset for dataset in datasets if len(dataset.compiled)]
     if (count := sum(len(dataset.compiled) for dataset in datasets)) < MIN_COMPILED:
         raise TilewaveError(f"this needs {MIN_COMPILED} networks from `collect --compile`, but the data has {count}")
-    log("tracing the compiled networks")
-    networks = [net for data in datasets for net in compiled_networks(data, lambda why: log(f"skipped one: {why}"))]
+    resources.progress.begin(Stage.COMPILED)
+    networks = _networks(datasets, resources)
     fold_of = family_folds([network.family for network in networks], settings.folds)
 
-    log("fitting the fused kernels")
     samples = fused_samples(networks)
     final, *by_fold = _fused_models(samples, fold_of, plain.kinds, settings, resources.jobs)
     operators = operator_results({"fused": samples}, lambda family: by_fold[fold_of[family]])
     cases = network_cases(networks, lambda family: by_fold[fold_of[family]])
+    resources.progress.advance(0.25)
 
-    log("training the GNNs for compiled networks")
     (gnn, step_gnn), table = _gnns(cases, fold_of, plain, settings, resources)
     found = Results(operators, table)
     validations = {data.gpu.key: validation_of(data, found.on(data.gpu.key)) for data in datasets}
@@ -63,6 +65,26 @@ def train_compiled(
     results.save(found, out / model_folder.COMPILED)
     model_folder.save(model, out / model_folder.COMPILED, asdict(settings) | {"runs": runs})
     return model
+
+
+def _networks(datasets: Sequence[Dataset], resources: TrainingResources) -> list[MeasuredNetwork]:
+    """Trace the compiled networks side by side."""
+    calls = [
+        partial(_traced, Dataset(data.runs, {"compiled": data.compiled.take(rows)}))
+        for data in datasets
+        for rows in np.array_split(np.arange(len(data.compiled)), math.ceil(len(data.compiled) / _TRACES_A_CALL))
+    ]
+    networks = []
+    for traced, reasons in resources.progress.through(in_parallel(resources.jobs, calls), [1] * len(calls), share=0.4):
+        networks += traced
+        for reason in reasons:
+            resources.log(f"skipped a compiled network: {reason}")
+    return networks
+
+
+def _traced(dataset: Dataset) -> tuple[list[MeasuredNetwork], list[str]]:
+    reasons: list[str] = []
+    return list(compiled_networks(dataset, reasons.append)), reasons
 
 
 def _fused_models(

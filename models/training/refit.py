@@ -13,8 +13,10 @@ from ...datasets.dataset import Dataset
 from ...errors import TilewaveError
 from ..evaluation import results
 from ..evaluation.results import mean_error
-from ..measured.learned_kinds import LEARNED_KINDS, check_enough, checked_kinds, rows_by_kind
+from ..measured.learned_kinds import checked_kinds
+from ..measured.parallel import with_one_thread
 from ..store import model_folder
+from .progress import Stage
 from .settings import TrainingResources, TrainingSettings
 from .train import check_resources, one_for_each_gpu, operator_training, runs_of, uncompiled
 
@@ -33,9 +35,6 @@ def refit_kinds(
     datasets = uncompiled(one_for_each_gpu(sources))
     if foreign := [dataset.gpu.name for dataset in datasets if dataset.gpu.key not in manifest["gpus"]]:
         raise TilewaveError(f"the data is from {foreign[0]}, which the model in {out} was not trained on")
-    rows = rows_by_kind(datasets)
-    for kind in kinds:
-        check_enough(kind, rows[LEARNED_KINDS[kind]])
     training, runs = manifest["training"], runs_of(datasets)
     earlier = {gpu: set(training.get("runs", {}).get(gpu, ())) for gpu in manifest["gpus"]}
     if missing := sum(len(own.difference(runs.get(gpu, ()))) for gpu, own in earlier.items()):
@@ -43,8 +42,10 @@ def refit_kinds(
 
     fitting, _ = operator_training(datasets, settings, resources, kinds)
     by_fold = fitting.run(datasets)
-    held_out, final = fitting.held_out(by_fold), fitting.final(by_fold, datasets)
+    held_out = fitting.held_out(by_fold)
 
+    resources.progress.begin(Stage.FINISHING)
+    final = with_one_thread(fitting.final, by_fold, datasets)
     stored = results.replace_operators(stored, kinds, held_out, out)
     training["runs"] = {gpu: sorted(own.union(runs.get(gpu, ()))) for gpu, own in earlier.items()}
     training["refitted"] = training.get("refitted", {}) | dict.fromkeys(kinds, asdict(settings) | {"runs": runs})

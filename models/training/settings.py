@@ -1,10 +1,14 @@
 """Describes a training run: what it is asked to do, and the resources that it may use."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..tuning.storage import StudyStorage
+from .progress import TrainingProgress
+
+MIN_NETWORKS = 100  # For a GNN.
+MIN_COMPILED = 100  # For the part for compiled networks.
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,11 @@ class TrainingSettings:
 
 @dataclass(frozen=True)
 class TrainingResources:
-    """The resources of a training run. They leave its result alone, but shared trials finish in no fixed order."""
+    """The resources of a training run. Only the device and a shared storage can change its result."""
 
     work: Path  # Finished parts are kept here.
     jobs: int
     log: Callable[[str], None]
     device: str = "cpu"  # For the large networks.
     storage: StudyStorage | None = None  # Where several machines share their tuning.
+    progress: TrainingProgress = field(default_factory=TrainingProgress)

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,17 +25,20 @@ from ..evaluation.results import Results
 from ..fit.host_fit import host_of
 from ..measured.cases import measured_networks, network_cases, repeated_operators
 from ..measured.learned_kinds import MIN_ROWS, check_enough
+from ..measured.parallel import in_parallel, with_one_thread
 from ..measured.samples import samples_by_kind
-from ..measured.traces import version_warnings
+from ..measured.traces import Traces, cache_traces, version_warnings
 from ..model import Model
 from ..network.gnn_features import FEATURES
 from ..store import model_folder
-from .compiled import MIN_COMPILED, train_compiled
+from .compiled import train_compiled
 from .gnn import fit_gnns
 from .operators import FINAL, OperatorTraining
-from .settings import TrainingResources, TrainingSettings
+from .progress import Stage
+from .settings import MIN_COMPILED, TrainingResources, TrainingSettings
 from .validation import validation_of
 
+_TRACES_A_CALL = 8
 _NOTHING_HELD_OUT = "no operator can be held out: measure operators from more families"
 _OPERATORS_A_NETWORK = 60  # Balances the folds in both.
 
@@ -47,25 +51,24 @@ def train(sources: Sequence[Dataset], out: Path, settings: TrainingSettings, res
     model_folder.check_writable(out)
     for warning in dict.fromkeys(warning for dataset in whole for warning in version_warnings(dataset)):
         log(warning)
-    log("computing features")
     fitting, fold_of = operator_training(datasets, settings, resources)
-    samples, kinds = fitting.samples, fitting.run(datasets)
+    kinds = fitting.run(datasets)
+    if not len(operators := fitting.held_out(kinds)):
+        raise TilewaveError(_NOTHING_HELD_OUT)
 
-    log("tracing the measured networks")
+    _trace(datasets, resources)
+    resources.progress.begin(Stage.CASES)
     networks = [
         net for data in datasets for net in measured_networks(data, lambda why: log(f"skipped a network: {why}"))
     ]
-    networks += repeated_operators(samples, max(len(networks) // 2, 300), settings.seed)
-    log("predicting held-out families")
-    if not len(operators := fitting.held_out(kinds)):
-        raise TilewaveError(_NOTHING_HELD_OUT)
-    cases = network_cases(networks, lambda family: kinds[fold_of[family]])
+    networks += repeated_operators(fitting.samples, max(len(networks) // 2, 300), settings.seed)
+    cases = network_cases(networks, lambda family: kinds[fold_of[family]], resources.jobs)
     (gnn, step_gnn), table = fit_gnns(cases, fold_of, settings, fitting.resources)
 
     validations = {data.gpu.key: validation_of(data, Results(operators, table).on(data.gpu.key)) for data in datasets}
-    log("fitting workspaces and host costs")
-    host = host_of(datasets, kinds[FINAL], settings.seed)
-    model = Model(fitting.final(kinds, datasets), gnn, validations, host, step_gnn)
+    resources.progress.begin(Stage.FINISHING)
+    host = with_one_thread(host_of, datasets, kinds[FINAL], settings.seed)
+    model = Model(with_one_thread(fitting.final, kinds, datasets), gnn, validations, host, step_gnn)
     results.save(Results(operators, table[table["name"].notna()]), out)
     model_folder.save(model, out, asdict(settings) | {"runs": runs_of(datasets)})
     if (count := sum(len(dataset.compiled) for dataset in whole)) >= MIN_COMPILED:
@@ -79,8 +82,8 @@ def retrain_compiled(
     sources: Sequence[Dataset], out: Path, settings: TrainingSettings, resources: TrainingResources
 ) -> Model:
     """Give the trained model in `out` a new part for compiled networks, and return that part."""
-    if not model_folder.is_model(out) or (plain := model_folder.load(out)).adaptation:
-        raise TilewaveError(f"{out} holds no trained model. Train one first, or name its folder with --out")
+    model_folder.trained_manifest(out)
+    plain = model_folder.load(out)
     if any(gnn and tuple(gnn.features) != FEATURES for gnn in (plain.gnn, plain.step_gnn)):
         raise TilewaveError(f"the model in {out} is too old to start from. Train it again, without --only-compiled")
     _check_device(resources.device)
@@ -115,7 +118,9 @@ def operator_training(
     datasets: Sequence[Dataset], settings: TrainingSettings, resources: TrainingResources, only: Collection[str] = ()
 ) -> tuple[OperatorTraining, dict[str, int]]:
     """Prepare the operators' training, in a folder named after its inputs. Also return each family's fold."""
-    samples = samples_by_kind(datasets, resources.jobs, only)
+    progress, rows = resources.progress, sum(len(dataset.ops) for dataset in datasets)
+    progress.begin(Stage.FEATURES)
+    samples = samples_by_kind(datasets, resources.jobs, only, lambda done: progress.advance(done / rows))
     for kind in only:
         check_enough(kind, len(samples.get(kind, ())))
     if not (samples := {kind: part for kind, part in samples.items() if len(part) >= MIN_ROWS}):
@@ -126,6 +131,17 @@ def operator_training(
     resources = replace(resources, work=resources.work / hashlib.sha256(key.encode()).hexdigest()[:12])
     model_folder.check_writable(resources.work)
     return OperatorTraining(samples, fold_of, settings, resources), fold_of
+
+
+def _trace(datasets: Sequence[Dataset], resources: TrainingResources) -> None:
+    """Trace the measured networks that are not in the cache, side by side."""
+    recipes = sorted({recipe for dataset in datasets for recipe in dataset.networks["recipe"].to_pylist()})
+    path_of = Traces().path
+    missing = [recipe for recipe in recipes if not path_of(recipe).exists()]
+    resources.progress.begin(Stage.TRACING, resumed=1 - len(missing) / max(len(recipes), 1))
+    batches = [missing[start : start + _TRACES_A_CALL] for start in range(0, len(missing), _TRACES_A_CALL)]
+    traced = in_parallel(resources.jobs, (partial(cache_traces, batch) for batch in batches))
+    list(resources.progress.through(traced, list(map(len, batches))))
 
 
 def check_resources(resources: TrainingResources) -> None:

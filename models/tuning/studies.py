@@ -17,6 +17,7 @@ from optuna.trial import TrialState
 from ..fit import gnn_fit, kind_fit
 from ..fit.gnn_fit import Example, Parameters
 from ..fit.net_fit import with_true_kernels
+from ..fit.sizes import MAX_TUNING_ROWS, rounds_for
 from ..measured.samples import Samples
 from ..network.gnn import Gnn
 from ..network.gnn_features import FEATURES
@@ -24,7 +25,6 @@ from ..operators.kernel_table import matrix
 from .shared import tune_together
 from .storage import StudyStorage
 
-_MAX_ROWS = 20_000
 _REPORT_EVERY = 50  # Trees.
 
 
@@ -72,7 +72,7 @@ def digest(value: Any) -> str:
 def tuning_rows(held_out: NDArray[np.bool_], seed: int) -> NDArray[np.intp]:
     """Choose few enough rows, on each side of the split, for quick trials."""
     rng = np.random.default_rng(seed)
-    sides = [rng.permutation(np.flatnonzero(side))[:_MAX_ROWS] for side in (~held_out, held_out)]
+    sides = [rng.permutation(np.flatnonzero(side))[:MAX_TUNING_ROWS] for side in (~held_out, held_out)]
     return np.sort(np.concatenate(sides))
 
 
@@ -104,7 +104,7 @@ def tune_booster(samples: Samples, held_out: NDArray[np.bool_], defaults: Parame
             "min_child_weight": trial.suggest_float("min_child_weight", 1, 12, log=True),
             "lambda": trial.suggest_float("lambda", 0.1, 10, log=True),
         }
-        return error(kind_fit.boost(data, parameters, kind_fit.rounds_for(tuning.effort), tuning.seed, Prune()))
+        return error(kind_fit.boost(data, parameters, rounds_for(tuning.effort), tuning.seed, Prune()))
 
     facts = [tuning.effort, list(columns), samples.us.tolist(), held_out.tolist()]
     return _tune(tuning, objective, defaults, facts)

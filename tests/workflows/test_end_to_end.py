@@ -64,13 +64,16 @@ def test_train_prints_only_its_progress_and_how_to_use_the_model(trained):
     assert done.stdout.startswith("cpu: held-out network error ")
     assert done.stdout.endswith("is not recommended.\n" if warnings else "--gpu model\n")
     assert [line for line in done.stderr.splitlines() if line.split()[1:2] != ["s"]] == warnings
-    assert done.stderr.count("fitted") == 12  # A booster and a network for two kinds, in two folds and on all rows.
+    what, how_long, *progress = done.stderr.splitlines()
+    assert what.endswith(" to 54 operators") and "rough guess" in how_long
+    assert any(line.endswith("left: fitting the operator models") for line in progress) and ".npz" not in done.stderr
 
 
-def test_training_again_fits_nothing_and_gives_the_same_model(cli, folder):
+def test_training_again_fits_nothing_and_gives_the_same_model(cli, folder, monkeypatch):
+    for fit in ("kind_fit.boost", "net_fit.fit_timer"):
+        monkeypatch.setattr(f"tilewave.models.fit.{fit}", lambda *_, **__: pytest.fail("fitted again"))
     before = (folder / "model" / "manifest.json").read_text()
-    status, _, err = cli(*TRAIN)
-    assert status == 0 and "fitted" not in err
+    assert cli(*TRAIN).status == 0
     assert (folder / "model" / "manifest.json").read_text() == before
 
 

@@ -11,7 +11,6 @@ from tilewave.models.evaluation import results
 from tilewave.models.fit import kind_fit
 from tilewave.models.model import Model
 from tilewave.models.store import model_folder
-from tilewave.models.training import operators as operator_training
 from tilewave.models.training import train as training
 from tilewave.models.training.planning import most_informative
 from tilewave.models.training.settings import TrainingResources, TrainingSettings
@@ -56,18 +55,6 @@ def test_two_gpus_share_a_model_and_keep_their_own_times(synthetic, samples, tmp
     assert results.load(out).operators["gpu"].value_counts().to_dict() == {"h200": 300, "h100": 300}
     with pytest.raises(tilewave.TilewaveError, match="several GPUs"):
         tilewave.Predictor(out)
-
-
-def test_training_says_what_is_left_and_warns_of_large_fits_on_a_cpu(synthetic, tmp_path, monkeypatch):
-    monkeypatch.setattr(operator_training, "_GPU_ROWS", 100)
-    datasets, lines = [synthetic()], []
-    fitting, _ = training.operator_training(
-        datasets, TrainingSettings(2, 0, 0.01), TrainingResources(tmp_path, 1, lines.append)
-    )
-    fitting.fit(datasets)
-    assert "can take hours" in lines[lines.index("fitting 3 boosters and 3 networks") + 1]
-    fitting.fit(datasets)
-    assert lines[-1] == "fitting 0 boosters and 0 networks"
 
 
 def test_datasets_of_one_gpu_are_joined_unless_their_cudnn_differs(synthetic):

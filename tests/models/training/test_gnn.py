@@ -37,7 +37,7 @@ def cases(h200):
 
 @pytest.fixture
 def fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(gnn_training, "_MIN_NETWORKS", 8)
+    monkeypatch.setattr(gnn_training, "MIN_NETWORKS", 8)
     monkeypatch.setitem(gnn_fit.DEFAULT_PARAMETERS, "width", 16)
 
     def run(cases, effort=4):
@@ -55,6 +55,16 @@ def test_inference_and_training_each_get_their_own_gnn(cases, fit):
     for case in data:
         factor = gnns[case.measured.train].times_us(case.gnn_input).sum() / case.gnn_input.us.sum()
         assert factor == pytest.approx((1.3, 1.6)[case.measured.train], rel=0.1)
+
+
+def test_finished_gnns_are_not_fitted_again_unless_the_networks_differ(cases, fit, monkeypatch):
+    gnns, table = fit(cases(1.3, 1.6), effort=0.5)
+    monkeypatch.setattr(gnn_fit, "descend", lambda *_, **__: pytest.fail("fitted again"))
+    resumed, same_table = fit(cases(1.3, 1.6), effort=0.5)
+    np.testing.assert_equal([gnn.members for gnn in resumed], [gnn.members for gnn in gnns])
+    assert same_table.equals(table)
+    with pytest.raises(pytest.fail.Exception):
+        fit(cases(1.3, 1.7), effort=0.5)
 
 
 def test_a_gnn_that_loses_to_the_sum_is_dropped(cases, fit):
