@@ -1,4 +1,4 @@
-"""Draws a seeded, endless sequence of jobs: networks with their operators, random layers, and staircases."""
+"""Draws a seeded, endless sequence of jobs: networks with their operators, random layers, staircases, decoding."""
 
 import contextlib
 import random
@@ -18,6 +18,7 @@ from ..layers.large import large_layer
 from ..layers.setting import Setting
 from ..plan.cost import rough_us, touched_bytes
 from ..plan.items import Item, Job
+from .decoding import draw_decoding_ops, draw_decoding_step
 from .recipes import draw_network, draw_step
 
 _MAX_OP_BYTES = 1_200_000_000
@@ -38,16 +39,20 @@ class Sweep:
 
     name: ClassVar = "sweep"
     train: ClassVar = False
-    mix: ClassVar = {"network": 84, "layers": 13, "staircase": 2, "large": 1}  # Of the jobs.
+    mix: ClassVar = {"network": 84, "layers": 11, "decoding": 2, "staircase": 2, "large": 1}  # Of the jobs.
     layer_mix: ClassVar = {"conv": 36, "linear": 17, "other": 47}
     neighbours: ClassVar = 3  # Of a network's layers.
 
     def job(self, index: int) -> Job:
         rng = random.Random(f"{self.seed}/{index}")
         form = draws.weighted(rng, self.mix | ({"large": 0} if self.small else {}))
+        form = "layers" if form == "decoding" and self.small else form
         if form == "network":
             return self._network(rng)
         family = f"{form}_{rng.randrange(_LAYER_FAMILIES)}"
+        if form == "decoding":
+            step = draw_decoding_step(rng)
+            return [*(Item(op, family) for op in draw_decoding_ops(rng, 40)), *filter(None, [step])]
         ops = {"layers": self._layers, "staircase": self._staircase, "large": self._large}[form](rng)
         return [Item(op, family) for op in ops]
 

@@ -31,14 +31,13 @@ def timm_model(name: str, arguments: Mapping[str, Any]) -> nn.Module:
     return model
 
 
-def transformers_model(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+def transformers_model(name: str, arguments: Mapping[str, Any], auto_class: str = "AutoModel") -> nn.Module:
     transformers = import_extra("transformers")
     settings = dict(arguments)
     attention = settings.pop("attention", None)
     config = transformers.AutoConfig.for_model(name, use_cache=False, **settings)
-    model: nn.Module = weightless(
-        lambda: transformers.AutoModel.from_config(config, attn_implementation=attention, dtype=torch.float32)
-    )
+    auto = getattr(transformers, auto_class)
+    model: nn.Module = weightless(lambda: auto.from_config(config, attn_implementation=attention, dtype=torch.float32))
     return model
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ...errors import TilewaveError, check_choice, first_line
 from ..config import LAYOUTS, PRECISIONS, RunConfig
+from ..files.huggingface.decoding import LanguageModel
 from ..graph import Graph
 from ..pytorch.convert import meta_tensor
 from ..pytorch.trace import trace_call
@@ -17,7 +18,7 @@ from ..tensor import TensorSpec
 from . import named
 from .generated.registry import GENERATORS
 
-RECIPE_VERSION = 2  # It adds training steps. What a builder makes of a recipe must never change.
+RECIPE_VERSION = 3  # 2 adds training steps, and 3 decoding steps. What a builder makes of a recipe must never change.
 BUILDERS = ("torchvision", "timm", "transformers", "generated")
 
 
@@ -34,6 +35,7 @@ class Recipe(NamedTuple):
     seed: int = 0
     train: bool = False
     optimizer: str | None = None
+    cache: str | None = None  # With "dynamic" or "static", it is one decoding step over a cache of `size` tokens.
 
     @property
     def config(self) -> RunConfig:
@@ -41,8 +43,10 @@ class Recipe(NamedTuple):
 
     def to_json(self) -> str:
         record = {"version": RECIPE_VERSION, **self._asdict(), "arguments": dict(self.arguments)}
-        if not self.train:  # The text keys datasets, so inference is written as in version 1.
-            record["version"] = 1
+        if not self.cache:  # The text keys datasets, so a recipe is written in the first version that can hold it.
+            record["version"] = 2 if self.train else 1
+            del record["cache"]
+        if not self.train:
             del record["train"], record["optimizer"]
         return json.dumps(record, separators=(",", ":"))
 
@@ -64,11 +68,19 @@ class Recipe(NamedTuple):
         check_choice("builder", recipe.builder, BUILDERS)
         check_choice("precision", recipe.precision, PRECISIONS)
         check_choice("layout", recipe.layout, LAYOUTS)
+        if recipe.cache is not None:
+            check_choice("cache", recipe.cache, ("dynamic", "static"))
+            if recipe.builder != "transformers" or recipe.train:
+                raise TilewaveError("only the inference of a transformers model can have a cache")
         _ = recipe.config  # Making it checks the training options.
         return recipe
 
     def build(self) -> tuple[nn.Module, Tensor]:
         """Return the network and its input, both without values. The network is shared: do not change it."""
+        if self.cache:
+            decoder = LanguageModel(named.transformers_model(self.name, dict(self.arguments), "AutoModelForCausalLM"))
+            step = decoder.repeatable_step(self.batch, self.size, static=self.cache == "static")
+            return step, meta_tensor(TensorSpec.dense((self.batch, 1), "int64"))
         sized = self.size if self.builder == "generated" else 0
         model, shape, tokens = _build(self.builder, self.name, self.arguments, self.seed, sized)
         shape = tuple(size or self.size for size in shape)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ....errors import import_extra
@@ -22,7 +23,8 @@ def new_cache(config: Any, capacity: int | None) -> Any:
     return cache
 
 
-def _layers(cache: Any) -> list[Any]:
+def layers_of(cache: Any) -> list[Any]:
+    """Return the layers that decoding adds to, which leaves out those for an encoder's result."""
     return list(getattr(cache, "self_attention_cache", cache).layers)
 
 
@@ -36,18 +38,18 @@ def bytes_of(cache: Any) -> int:
 
 def windows_of(cache: Any) -> set[int]:
     """Return the lengths at which the cache's sliding layers are full."""
-    return {layer.get_max_length() for layer in _layers(cache) if getattr(layer, "is_sliding", False)}
+    return {layer.get_max_length() for layer in layers_of(cache) if getattr(layer, "is_sliding", False)}
 
 
 def has_own_layers(cache: Any) -> bool:
     """Say whether the cache has layers of the model's own, which may grow in ways that `at_length` does not know."""
-    return any(not type(layer).__module__.endswith(".cache_utils") for layer in _layers(cache))
+    return any(not type(layer).__module__.endswith(".cache_utils") for layer in layers_of(cache))
 
 
 def at_length(cache: Any, tokens: int) -> Any:
     """Return a copy of a filled cache as it is after this many tokens."""
     cache = copy.deepcopy(cache, {id(tensor): tensor.new_empty(tensor.shape) for tensor in tensors_of(cache)})
-    for layer in _layers(cache):
+    for layer in layers_of(cache):
         state = vars(layer)
         state |= {name: tokens for name in _COUNTERS if isinstance(state.get(name), int)}
         if "max_cache_len" in state:  # A static layer has its full size from the start.
@@ -59,3 +61,19 @@ def at_length(cache: Any, tokens: int) -> Any:
                 shape[axis] = kept
                 state[name] = tensor.new_empty(shape)
     return cache
+
+
+def count_on_host(cache: Any, tokens: int) -> None:
+    """Give the counters of a traced static cache their value, which a copy on a real device then keeps."""
+    for layer in layers_of(cache):
+        if isinstance(getattr(layer, "cumulative_length", None), Tensor):
+            layer.cumulative_length = torch.tensor(tokens)
+
+
+def take_back(layer: Any, keys: Tensor, values: Tensor) -> None:
+    """Undo a layer's last token, given the keys and values that it had before."""
+    layer.keys, layer.values = keys, values
+    if hasattr(layer, "cumulative_length"):
+        layer.cumulative_length -= 1  # In place if it is a tensor, so a CUDA graph repeats it.
+    if hasattr(layer, "cumulative_length_int"):
+        layer.cumulative_length_int -= 1

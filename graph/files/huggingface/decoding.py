@@ -4,6 +4,7 @@ import copy
 import inspect
 import itertools
 import os
+from collections import OrderedDict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,24 +49,52 @@ class _Step(nn.Module):
         self.cache_name = next(name for name in _CACHE_NAMES if name in takes)
         self.options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
 
-    def run(self, inputs: dict[str, Any], cache: Any) -> tuple[list[Tensor], DecodingState]:
-        """Return the tensors that outlive the step, and the same as the next step takes them."""
+    def run(self, inputs: dict[str, Any], cache: Any) -> DecodingState:
         outputs = self.model(**inputs, **{self.cache_name: cache}, **self.options, use_cache=True, return_dict=True)
         tokens = outputs.logits[:, -1].to(torch.float32, copy=True).argmax(-1, keepdim=True)
-        state = DecodingState(tokens, outputs.get(self.cache_name), outputs.get("encoder_last_hidden_state"))
-        return [*tensors_in([state.tokens, state.encoded]), *caches.tensors_of(state.cache)], state
+        return DecodingState(tokens, outputs.get(self.cache_name), outputs.get("encoder_last_hidden_state"))
+
+
+def _with_tensors(state: DecodingState) -> tuple[list[Tensor], DecodingState]:
+    """Put the tensors that outlive a step before its state, so that the tracer takes them for its results."""
+    return [*tensors_in([state.tokens, state.encoded]), *caches.tensors_of(state.cache)], state
 
 
 class _Prefill(_Step):
     def forward(self, inputs: dict[str, Tensor], capacity: int | None) -> Any:
-        return self.run(inputs, caches.new_cache(self.model.config, capacity))
+        return _with_tensors(self.run(inputs, caches.new_cache(self.model.config, capacity)))
 
 
 class _Decode(_Step):
     def forward(self, tokens: Tensor, cache: Any, encoded: Tensor | None) -> Any:
-        if encoded is None:
-            return self.run({"input_ids": tokens}, cache)
-        return self.run({"decoder_input_ids": tokens, "encoder_outputs": (encoded,)}, cache)
+        return _with_tensors(self.run(_next_inputs(tokens, encoded), cache))
+
+
+class _RepeatedDecode(_Step):
+    """Decodes a token, and then takes it out of the cache again, so that every call does the same work."""
+
+    encoded: Tensor | None
+
+    def __init__(self, model: Any, cache: Any, encoded: Tensor | None) -> None:
+        super().__init__(model)
+        self.cache, self.cache_layers = cache, caches.layers_of(cache)
+        self.register_buffer("encoded", encoded)
+        for index, tensor in enumerate(caches.tensors_of(cache)):  # As buffers, they are cast with the model.
+            self.register_buffer(f"cached_{index}", tensor)
+
+    def forward(self, tokens: Tensor) -> Any:
+        before = [(layer.keys, layer.values) for layer in self.cache_layers]
+        for layer in self.cache_layers:
+            layer.device = tokens.device
+        picked = self.run(_next_inputs(tokens, self.encoded), self.cache).tokens
+        after = [(layer.keys, layer.values) for layer in self.cache_layers]
+        for layer, (keys, values) in zip(self.cache_layers, before, strict=True):
+            caches.take_back(layer, keys, values)
+        return picked, after
+
+
+def _next_inputs(tokens: Tensor, encoded: Tensor | None) -> dict[str, Any]:
+    return {"input_ids": tokens} if encoded is None else {"decoder_input_ids": tokens, "encoder_outputs": (encoded,)}
 
 
 class TracedStep(NamedTuple):
@@ -77,7 +106,7 @@ class LanguageModel:
     """A transformers model that can generate, from a module, a config or an `hf:` name."""
 
     def __init__(self, model: Any) -> None:
-        self._opened = _opened(model)
+        self._opened, self._is_from_config = _opened(model), not isinstance(model, nn.Module)
         module: Any = self._opened.model
         takes_cache = inspect.signature(module.forward).parameters.keys() & set(_CACHE_NAMES)
         if not (module.can_generate() and takes_cache):
@@ -113,6 +142,24 @@ class LanguageModel:
         """Trace the step that follows when the cache has seen this many tokens."""
         traced = trace_call(self._decode, tuple(state._replace(cache=caches.at_length(state.cache, tokens))), config)
         return TracedStep(traced.after_passes(), traced.result[1])
+
+    def repeatable_step(self, batch: int, tokens: int, static: bool, prompt: int = 1) -> nn.Module:
+        """Return the step after this many tokens as a module that holds its own cache, for timing in a CUDA graph.
+
+        It runs the operators of `decode`, and with a static cache one more tiny kernel for each layer.
+        `prompt` matters only to an encoder.
+        """
+        start = self.prefill(self.prompt_inputs(batch, prompt)[0], tokens + 1 if static else None, RunConfig("bf16"))
+        cache = caches.at_length(start.state.cache, tokens)
+        caches.count_on_host(cache, tokens)
+        return _RepeatedDecode(_for_decoding(self.runnable()), cache, start.state.encoded)
+
+    def runnable(self) -> Any:
+        """Return a shallow copy of the model, without the hooks that only a trace needs."""
+        model: Any = copy.copy(self._opened.model)
+        if self._is_from_config:
+            model._forward_pre_hooks = OrderedDict()
+        return model
 
 
 def _opened(model: Any) -> OpenedConfig:

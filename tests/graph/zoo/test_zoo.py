@@ -87,7 +87,7 @@ def test_recipe_json_form_is_pinned():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "needs a newer tilewave"),
+        ({"version": 4}, "needs a newer tilewave"),
         ({"builder": "tim"}, "Did you mean 'timm'"),
         ({"precision": "fp8"}, "unknown precision"),
         ({"batch": 0}, "above zero"),
