@@ -70,6 +70,7 @@ class Graph:
     gradients: tuple[Gradient, ...] = field(default=(), compare=False)  # Earliest first, if the trace noted them.
     notices: tuple[Notice, ...] = field(default=(), compare=False)  # The warnings as data; see `with_notices`.
     covers: tuple[tuple[str, ...], ...] | None = field(default=None, compare=False)  # If compiled: each node's modules.
+    waits: tuple[int, ...] = field(default=(), compare=False)  # The nodes before which the host reads a tensor.
 
     def __post_init__(self) -> None:
         known = {str(notice): notice for notice in self.notices}  # A user may set the warnings alone, so they lead.
@@ -126,6 +127,7 @@ class Graph:
             memory=self.memory and self.memory._replace(live_bytes=inherited(self.memory.live_bytes)),
             host=inherited(self.host),
             covers=self.covers and inherited(self.covers),
+            waits=tuple(starts[index] for index in self.waits),
             phases=self.phases and Phases(*(starts[start] for start in self.phases)),
             gradients=tuple(gradient._replace(ready=starts[gradient.ready]) for gradient in self.gradients),
         )

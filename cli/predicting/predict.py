@@ -62,6 +62,8 @@ def _print_case(case: PredictedCase, predictor: "Predictor", top: int, as_json: 
         print(json.dumps(heading.record() | {"gpu": predictor.gpu} | record))
         return
     print(f"{heading} on {predictor.gpu}")
+    if heading.config.compile is None and any(layer.op.kind == "fused" for layer in prediction.layers):
+        print("What is wrapped in torch.compile is predicted compiled. --no-compile gives the time without.")
     print(describe_estimate(prediction))
     if heading.config.train:
         parts = {phase: getattr(prediction, f"{phase}_ms") for phase in ("forward", "backward", "optimizer")}

@@ -108,6 +108,7 @@ class Recorder(ThreadMode):
         self.nodes: list[Node] = []
         self.notices: dict[Notice, None] = {}  # Each once, in order.
         self.capturable = True
+        self._waits: dict[int, None] = {}  # As in `Graph`, each once.
         self._is_detector = False  # Its thresholds on scores are taken to keep everything, unlike those of a router.
         self.buffers = footprint.new_buffers()
         self.live_bytes: list[int] = []
@@ -116,7 +117,8 @@ class Recorder(ThreadMode):
 
     def graph(self, outputs: tuple[int, ...]) -> Graph:
         host = *self.host, self.host_work()
-        return Graph(tuple(self.nodes), (), self.capturable, outputs, host=host).with_notices(self.notices)
+        graph = Graph(tuple(self.nodes), (), self.capturable, outputs, host=host, waits=tuple(self._waits))
+        return graph.with_notices(self.notices)
 
     def note(self, notice: Notice) -> None:
         self.notices[notice] = None
@@ -309,7 +311,7 @@ class Recorder(ThreadMode):
         return torch.full(tensor.shape, assume, dtype=tensor.dtype, device="cpu")
 
     def _values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        self.capturable = False
+        self.capturable, self._waits[len(self.nodes)] = False, None
         start = time.thread_time()
         known = self.values.of(tensor) if tensor.is_meta else tensor.detach().cpu()
         if known is None:

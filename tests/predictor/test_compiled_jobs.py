@@ -243,6 +243,11 @@ def test_the_flag_and_the_wrapper_give_one_answer(cli, nets, command):
     assert answer("build", "--compile") == answer("wrapped") != answer("wrapped", "--no-compile")
 
 
+def test_predict_says_that_it_takes_a_wrapped_model_as_compiled(cli, nets):
+    assert "is predicted compiled" in cli("predict", f"{nets}:wrapped").out
+    assert "is predicted compiled" not in cli("predict", f"{nets}:build").out
+
+
 def test_compiling_is_refused_where_it_is_not_modelled(cli, nets, tmp_path):
     step = "--train", "--gpus", "2"
     assert "does not model a compiled step" in cli("predict", f"{nets}:build", "--compile", *step).err

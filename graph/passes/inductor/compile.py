@@ -1,5 +1,6 @@
 """The pass itself: lower each call, schedule the kernels, and put the compiled graph together."""
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -77,8 +78,11 @@ def _regions(graph: Graph, modules: Collection[str]) -> list[int]:
     for name in numbers:
         if not any(_is_within(name, outer) for outer in opaque):
             numbers[name] = next((number for number, outer in enumerate(modules, 1) if _is_within(name, outer)), EAGER)
-    backward = graph.phases.backward if graph.phases else len(graph.nodes)
-    return [numbers[node.module] * (1 if index < backward else -1) for index, node in enumerate(graph.nodes)]
+    regions = [numbers[node.module] for node in graph.nodes]
+    if graph.phases:
+        return [region if index < graph.phases.backward else -region for index, region in enumerate(regions)]
+    # Dynamo breaks the graph wherever the host reads a tensor.
+    return [own and own + len(modules) * bisect.bisect(graph.waits, index) for index, own in enumerate(regions)]
 
 
 def _is_within(module: str, outer: str) -> bool:
@@ -136,5 +140,6 @@ def _assembled(graph: Graph, regions: Sequence[int], launches: Sequence[Compiled
         host=(*host, HostWork()),
         phases=graph.phases and Phases(*(sum(turn < start for turn in turns) for start in graph.phases)),
         gradients=(),
+        waits=tuple(bisect.bisect_left(turns, index) for index in graph.waits),
         covers=modules,
     )

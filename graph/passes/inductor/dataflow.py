@@ -29,6 +29,8 @@ def calls_of(graph: Graph, regions: Sequence[int], orders: Mapping[int, int]) ->
     for buffer in graph.outputs:
         if buffer in current:
             current[buffer].kept = True
+    for value in (value for call in calls if call.index + 1 in graph.waits for value in call.results):
+        value.kept |= not value.readers  # The host reads it.
     return calls, current
 
 

@@ -69,6 +69,16 @@ def test_some_convolutions_keep_nchw(layer, train):
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_nothing_fuses_across_a_read_by_the_host():
+    def scaled(_, x):
+        y = x.relu()
+        return y.sigmoid() * y.amax(-1).sum().item()
+
+    *before, after = launches(Body(scaled), TOKENS)
+    assert before[0].startswith("relu+sigmoid") and before[-1].endswith("sum") and after == "mul"
+
+
 def test_a_norm_takes_in_its_neighbours():
     model = Body(lambda m, x: F.gelu(m.norm(x + x.flip(0))), norm=nn.LayerNorm(256))
     (node,) = compiled(model, TOKENS).nodes
