@@ -81,12 +81,11 @@ def _widths(request: ModelRequest, config: RunConfig, gpu: str, form: str, step:
 
     predictor = Predictor(gpu)
     config = predictor.profile.configure(config)
-    from ...graph.pytorch.trace import trace_call
-    from ...graph.widths.network import ResizableNetwork
     from ...predictor.tables import as_csv, halp
     from ...predictor.tables.grid import check_size, shape_count, width_table
+    from ...predictor.widths.tracing import trace_resizable
 
-    network = ResizableNetwork.of(trace_call(*request.load(), config))
+    network = trace_resizable(predictor, *request.load(), config)
     grids = (as_csv.csv_grids if form == "csv" else halp.halp_grids)(network, step)
     check_size(grids)
     if (shapes := shape_count(grids)) > _SLOW_SHAPES:

@@ -5,7 +5,7 @@ import re
 from ...errors import TilewaveError, unknown_choice
 from ...graph.config import LAYOUTS, PRECISIONS
 
-_PRECISIONS = {name: name for name in PRECISIONS}
+_PRECISIONS = {name: name for name, own in PRECISIONS.items() if not own.linear}
 _PRECISIONS |= {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 _PRECISIONS |= {"f32": "fp32", "single": "fp32", "f16": "fp16"}
 _PRECISIONS |= {"amp": "amp-fp16", "amp-float16": "amp-fp16", "amp-bfloat16": "amp-bf16"}
