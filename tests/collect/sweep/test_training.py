@@ -28,8 +28,8 @@ STEP = Recipe("torchvision", "squeezenet1_1", 2, 32, "fp32", "nchw", train=True,
 
 
 def test_every_operator_of_a_small_sweep_runs(check_runs):
-    jobs = [TrainingSweep(0, small=True).job(index) for index in (7, 14)]  # Random layers, and a network.
-    assert TrainingSweep(0, small=True).job(14) == jobs[1]
+    jobs = [TrainingSweep(0, small=True).job(index) for index in (7, 56)]  # Random layers, and a network.
+    assert TrainingSweep(0, small=True).job(56) == jobs[1]
     subjects = dict.fromkeys(item.subject for job in jobs for item in job)
     ops = [subject for subject in subjects if isinstance(subject, Op)]
     assert {"conv_data_grad", "conv_filter_grad", "matmul"} <= {op.kind for op in ops}
