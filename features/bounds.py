@@ -37,7 +37,9 @@ class Diagnosis(NamedTuple):
     launch_us: float  # Its launch floor, with the rest of its time: the graph's launch, or the wait for the host.
     flops: float
     moved_bytes: float
-    unit: Unit | None  # None for float64, whose peak is not known.
+    unit: (
+        Unit | None
+    )  # None for float64, whose peak is not known. 8-bit operands run on the 16-bit unit, twice as fast.
     share_of_peak: float | None
     busy: float  # The share of the SMs' time that its blocks use. It is estimated if `tiles` is None.
     tile: tuple[int, int] | None
@@ -54,7 +56,8 @@ def diagnose(op: Op, us: float, gpu_us: float, kernel: Kernel | None, gpu: Gpu, 
     """Find what limits an operator, given its whole time `us` and the time of its kernels `gpu_us`."""
     row, kind = _describe(op), op.traits
     flops, moved_bytes, unit = _flops(kind, row), row["in_bytes"] + row["out_bytes"], _unit(kind, row)
-    compute_us, memory_us = flops / peaks.flops(unit or "fp32"), moved_bytes / peaks.memory_bytes
+    gain = float(hardware.eight_bit_gain(row["item_bytes"])) if unit == "fp16" else 1
+    compute_us, memory_us = flops / (gain * peaks.flops(unit or "fp32")), moved_bytes / peaks.memory_bytes
     launch_us = min(floor_launches(op, kernel) / peaks.launches, gpu_us) + max(us - gpu_us, 0)
     tile = tile_of(kernel) if kernel else None
     tiles = waves = occupancy = None

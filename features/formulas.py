@@ -64,6 +64,7 @@ def _copy(op: Op) -> Row:
     return describe_walk(op.outputs[0], inputs) | {
         "in_item_bytes": max((tensor.item_bytes for tensor in inputs), default=0),
         "complex": any("complex" in dtype for dtype in dtypes),
+        "float64": "float64" in dtypes,
         "float8": any("float8" in dtype for dtype in dtypes),  # Its casts are computed, bit by bit.
     }
 

@@ -78,7 +78,8 @@ def matmul(op: Op) -> Row:
     *addend, a, b = op.inputs
     use_gelu = op.args[-1]  # Only `_addmm_activation` has that.
     activation = 1 + use_gelu if op.base_name == "_addmm_activation" else 0
-    return _product(op, a, b, addend[0] if addend else None, activation) | {"complex": "complex" in a.dtype}
+    row = _product(op, a, b, addend[0] if addend else None, activation)
+    return row | {"complex": "complex" in a.dtype, "float64": a.dtype == "float64"}
 
 
 def matmul_8bit(op: Op) -> Row:

@@ -12,7 +12,7 @@ from ..datasets.gpus.cards import SpecSheet, lacking
 from ..datasets.schema import Gpu
 from ..graph.kinds import traits_of
 from . import hardware
-from .hardware import Floats
+from .hardware import Floats, eight_bit_gain
 from .table import Columns
 from .tiles import COMMON_TILES, tiling
 
@@ -118,7 +118,8 @@ def workload_of(columns: Columns, kind: str, gpu: Gpu, splits_sums: bool = True)
         by_tile = [columns[f"tile_{m}x{n}_use"] for m, n in COMMON_TILES if m * n >= _MIN_TILE]
         use = np.where(matrix, np.maximum(np.max(by_tile, axis=0), 1e-9), use)
     unit = matrix * np.where(columns["item_bytes"] <= 2, 2, columns["tf32"])
-    flops = columns["flops"] * np.equal.outer(np.arange(3), unit)
+    gain = np.where(matrix, eight_bit_gain(columns["item_bytes"]), 1)
+    flops = columns["flops"] / gain * np.equal.outer(np.arange(3), unit)
     arithmetic_use = np.maximum(use, _split_use(columns, gpu)) if splits_sums and kind == "matmul" else use
     return Workload(columns["steps"], moved * missed, moved * (1 - missed), flops, use, arithmetic_use)
 

@@ -3,6 +3,7 @@
 Columns are append-only. A trained model names the ones that it uses, so the meaning of a name must never change.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,11 @@ def on_gpu(columns: Columns, kind: str, gpu: Gpu) -> Columns:
     elif "rows" in columns:  # One block for each row.
         columns["row_waves"], columns["row_tail"] = hardware.waves(columns["rows"], gpu.sm_count)
     return columns
+
+
+def own_features(names: Sequence[str]) -> list[str]:
+    """Return those of a table's names that describe the operator alone. They precede all that `on_gpu` adds."""
+    return list(itertools.takewhile("moved_bytes".__ne__, names))
 
 
 def estimate_us(steps: Floats, compute_us: Floats | float, memory_us: Floats) -> Floats:

@@ -1,5 +1,6 @@
 """Predicts the operators of one kind, each as if it ran alone."""
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from ...datasets.schema import Gpu
 from ...features.hardware import Floats
 from ...features.kernels import Kernel
-from ...features.table import Columns
+from ...features.table import Columns, own_features
 from ..nn import layers
 from . import kernel_net
 from .kernel_table import KernelTable, matrix
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 CANDIDATES = 4  # The likeliest kernels, whose times are averaged.
 _SIZE_COLUMNS = ("flops", "moved_bytes", "steps")
 _SIZE_MARGIN = 4  # Large operators scale with their estimate, so a little beyond the data is still safe.
+_CONSTANT_MARGIN = 1.05  # A feature that had one value throughout must have it again.
+_AMOUNTS = "bytes", "flops", "elements"  # In a feature's name. Less of these than was measured only takes a launch.
+_LATER_FLAGS = "complex", "float8", "strided_indices"  # A model from before these features has not learned them.
 _CHUNK_ROWS = 2048
 CUDNN_BENCHMARK_SHARES = 0.05, 2.0  # The limits of a time under `cudnn.benchmark`, over the plain one.
 
@@ -120,7 +124,8 @@ class KindModel:
         uncertainty = np.sqrt(((both - mean[:, None]) ** 2 * shares * odds).sum((0, 2)))
         ratio = np.expm1(self.workspace.inplace_predict(inputs[::count])) if self.workspace else 0
         us, workspace_bytes = np.exp(mean) * columns["estimate_us"], np.maximum(ratio, 0) * columns["moved_bytes"]
-        return Estimates(us, uncertainty, candidates[:, 0], self._outside(columns), workspace_bytes, np.zeros(len(us)))
+        outside = self._outside(columns, features)
+        return Estimates(us, uncertainty, candidates[:, 0], outside, workspace_bytes, np.zeros(len(us)))
 
     def _candidates(self, table: KernelTable, columns: Columns, hidden: Floats) -> tuple[NDArray[np.intp], Floats]:
         if not table.has_choice:
@@ -136,12 +141,28 @@ class KindModel:
         odds = np.exp(np.take_along_axis(logits, best, axis=1) - logits.max(1, keepdims=True))
         return best, odds / odds.sum(1, keepdims=True)
 
-    def _outside(self, columns: Columns) -> NDArray[np.bool_]:
-        outside = [
-            columns[name] > _SIZE_MARGIN * values[0] if name in _SIZE_COLUMNS else ~np.isin(columns[name], values)
-            for name, values in self.covered.items()
-        ]
-        return np.asarray(np.any(outside, axis=0))
+    def _outside(self, columns: Columns, features: Floats) -> NDArray[np.bool_]:
+        """Tell which operators are far from all that were measured: by name, dtype or any one feature."""
+        least, most = self._limits
+        outside: NDArray[np.bool_] = ((features < least) | (features > most)).any(1)
+        for name, values in self.covered.items():
+            column = columns[name]
+            outside |= (
+                column > _SIZE_MARGIN * values[0] if name in _SIZE_COLUMNS else (column[:, None] != values).all(1)
+            )
+        for name in _LATER_FLAGS:
+            if name in columns and name not in self.features:
+                outside |= columns[name] > 0
+        return outside
+
+    @functools.cached_property
+    def _limits(self) -> tuple[Floats, Floats]:
+        """The least and the most of each feature that count as measured. The network's encoding has their ranges."""
+        low, high = np.exp(self.net["op.scaling"][:2])  # Each with a little added, which keeps the log of zero finite.
+        margin = np.where(low == high, _CONSTANT_MARGIN, _SIZE_MARGIN)
+        bounded = np.isin(self.features, [name for name in own_features(self.features) if name != "variant"])
+        amount = np.array([any(word in name for word in _AMOUNTS) for name in self.features])
+        return np.where(bounded & ~amount & (low >= 1), low / margin, 0), np.where(bounded, high * margin, np.inf)
 
 
 class LazyKinds(Mapping[str, KindModel]):

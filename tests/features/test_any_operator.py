@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import tilewave
-from tilewave.collect.layers.irregular import experts, sample, select, sort, weight_norm
+from tilewave.collect.layers import indexed, irregular, numerical, quantised
 from tilewave.collect.layers.setting import Setting
 from tilewave.features.table import feature_table
 from tilewave.graph.graph import Node
@@ -149,9 +149,12 @@ def step_through(name, **options):
 
 
 def rare_operators(seeds):
-    setting = Setting("fp32", "nchw")
-    for draw, seed in itertools.product((sort, select, sample, weight_norm, experts), range(seeds)):
-        yield from setting.ops(lambda draw=draw, seed=seed: draw(random.Random(seed), setting))
+    forward = [irregular.sort, irregular.select, irregular.sample, irregular.weight_norm, irregular.experts]
+    forward += [quantised.matmul, numerical.transform, numerical.linear_algebra, indexed.cache_write, indexed.row_write]
+    trained = [irregular.resample, irregular.deformable, quantised.fake_quantisation, numerical.distances, indexed.ctc]
+    for draw, seed in itertools.product(forward + trained, range(seeds)):
+        setting = Setting("fp32", "nchw", train=draw in trained)
+        yield from setting.ops(lambda draw=draw, seed=seed, setting=setting: draw(random.Random(seed), setting))
     for direction, names in ALGORITHMS.items():
         yield from (Convolution(2, 3, (9, 1), 4, (3, 1)).op(direction, name) for name in names)
 

@@ -1,4 +1,4 @@
-"""The work of operators that belong to no kind."""
+"""The work from which an operator is guessed, if it has no kind or a model lacks its kind."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tilewave.collect.layers.setting import Setting
 from tilewave.features.formulas import describe
-from tilewave.graph.kinds import UNKNOWN
 
 aten = torch.ops.aten
 
@@ -16,8 +15,7 @@ def tensor(*shape, dtype=torch.float32):
 
 
 def work_of(call):
-    [op] = [op for op in Setting("fp32", "nchw").ops(call) if op.kind == UNKNOWN]
-    return describe(op)
+    return describe(Setting("fp32", "nchw").ops(call)[-1])
 
 
 def scaled_mm():

@@ -141,7 +141,9 @@ _FALLBACKS = frozenset(
 
 def is_fusible(op: Op) -> bool:
     """Whether Inductor writes an operator's code itself."""
-    if op.kind not in LOWERINGS or op.base_name in _FALLBACKS or op.outputs[0].dtype.startswith("complex"):
+    if op.kind not in LOWERINGS or op.base_name in _FALLBACKS:
+        return False
+    if any(tensor.dtype.startswith("complex") for tensor in (*op.inputs, op.outputs[0])):
         return False
     return op.kind not in ("pool", "pool_grad") or _window(op) <= _MAX_UNROLLED_WINDOW
 
