@@ -11,6 +11,7 @@ from ...graph.config import RunConfig
 from ..shared import options
 from ..shared.printing import describe_estimate, format_ms, print_left_out, print_table, print_warnings
 from ..shared.request import ModelRequest, user_output_to_stderr
+from .measure_generation import generation_job, report_generation
 
 if TYPE_CHECKING:
     from ...workflows.measure import Comparison
@@ -28,8 +29,14 @@ def measure(
     each_option: Annotated[
         bool, typer.Option("--options", help="Time the choices that advise ranks, and torch.compile, side by side.")
     ] = False,
+    prompt: Annotated[int | None, typer.Option(min=1, help="Time a generation from prompts of this length.")] = None,
+    new: Annotated[int | None, typer.Option(min=1, help="Time a generation of this many tokens.")] = None,
+    cache: Annotated[str | None, typer.Option(help="A generation's cache: dynamic, which grows, or static.")] = None,
 ) -> None:
     """Time a network on this machine's GPU, beside its prediction."""
+    if job := generation_job(request, config, each_option, prompt=prompt, new=new, cache=cache):
+        report_generation(request.model, job, config, device, gpu, host, as_json)
+        return
     from ...workflows.measure import Comparison, measure, rig_for
     from ...workflows.options import measure_options
 

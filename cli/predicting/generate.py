@@ -18,6 +18,7 @@ from ..shared.printing import format_ms, print_table, print_warnings
 from ..shared.request import user_output_to_stderr
 
 if TYPE_CHECKING:
+    from ...graph.files.huggingface.decoding import LanguageModel
     from ...predictor.generation.result import Generation
     from ...predictor.predictor import Predictor
 
@@ -81,8 +82,7 @@ def generate(
     predictor = Predictor(gpu, host=host)
     with user_output_to_stderr():
         cases = _predict(predictor, model, jobs, config, strict)
-    parts = model, precision, f"{cache} cache", "compiled" * compile
-    title = printable(f"{', '.join(filter(None, parts))} on {predictor.gpu}")
+    title = title_of(model, config, jobs[0], predictor.gpu)
     if plot:
         _draw(cases, title, plot)
     if as_json:
@@ -100,15 +100,27 @@ def generate(
     _print_case_warnings(cases)
 
 
-def _predict(
-    predictor: "Predictor", source: str, jobs: Sequence[GenerationJob], config: RunConfig, strict: bool
-) -> list[_Case]:
+def load_language_model(source: str) -> "LanguageModel":
     from ...graph.files.huggingface.decoding import LanguageModel
     from ...graph.zoo.source import from_factory
 
     is_factory = source.rpartition(":")[0].endswith(".py")
-    model = LanguageModel(from_factory(source)[0] if is_factory else source)
-    configs = config, replace(config, mode="eager")
+    return LanguageModel(from_factory(source)[0] if is_factory else source)
+
+
+def title_of(model: str, config: RunConfig, job: GenerationJob, gpu: str) -> str:
+    parts = model, config.precision, f"{job.cache} cache", "compiled" if config.compile else None
+    return printable(f"{', '.join(filter(None, parts))} on {gpu}")
+
+
+def describe_job(job: GenerationJob) -> str:
+    return f"batch {job.batch:,}, with {job.prompt:,} tokens of prompt and {job.new:,} new ones each"
+
+
+def _predict(
+    predictor: "Predictor", source: str, jobs: Sequence[GenerationJob], config: RunConfig, strict: bool
+) -> list[_Case]:
+    model, configs = load_language_model(source), (config, replace(config, mode="eager"))
     return [_Case(*(predictor.predict_generation_with(each, model, job, strict) for each in configs)) for job in jobs]
 
 
@@ -123,7 +135,7 @@ def _draw(cases: Sequence[_Case], title: str, path: Path) -> None:
     save_figure(throughput_figure(series, title), path)
 
 
-def _time(ms: float) -> str:
+def format_time(ms: float) -> str:
     return format_ms(ms) if ms < 100 else f"{ms:,.1f}" if ms < 1000 else f"{ms:,.0f}"
 
 
@@ -134,17 +146,16 @@ def _rate(per_s: float) -> str:
 def _cells(each: "Generation") -> list[str]:
     """Return a column of the report on one job."""
     figures = (
-        map(_time, (each.first_token_ms, each.first_token_low_ms, each.first_token_high_ms)),
-        map(_time, (each.token_ms, each.token_low_ms, each.token_high_ms)),
-        map(_time, (each.total_ms, each.total_low_ms, each.total_high_ms)),
+        map(format_time, (each.first_token_ms, each.first_token_low_ms, each.first_token_high_ms)),
+        map(format_time, (each.token_ms, each.token_low_ms, each.token_high_ms)),
+        map(format_time, (each.total_ms, each.total_low_ms, each.total_high_ms)),
         map(_rate, (each.tokens_per_s, each.tokens_per_s_low, each.tokens_per_s_high)),
     )
     return [*("{} ({} to {})".format(*figure) for figure in figures), f"{each.peak_mib:,.0f}", f"{each.max_batch:,}"]
 
 
 def _print_case(case: _Case, host_kind: str) -> None:
-    work = case.gpu.job
-    print(f"batch {work.batch:,}, with {work.prompt:,} tokens of prompt and {work.new:,} new ones each\n")
+    print(f"{describe_job(case.gpu.job)}\n")
     names = "first token, ms", "each later token, ms", "total, ms", "tokens a second", "peak, MiB", "largest batch"
     header = "", "GPU time (90% interval)", f"plain calls, on a {host_kind} host"
     print_table(header, list(zip(names, *map(_cells, case), strict=True)), "<<<")
@@ -157,7 +168,7 @@ def _print_cases(cases: Sequence[_Case]) -> None:
     rows = [
         (
             *(f"{size:,}" for size in (gpu.job.batch, gpu.job.prompt)),
-            *map(_time, (gpu.first_token_ms, gpu.token_ms, gpu.total_ms)),
+            *map(format_time, (gpu.first_token_ms, gpu.token_ms, gpu.total_ms)),
             *map(_rate, (gpu.tokens_per_s, plain.tokens_per_s)),
             *(f"{amount:,.0f}" for amount in (gpu.cache_mib, gpu.peak_mib, gpu.max_batch)),
         )

@@ -41,10 +41,8 @@ def heads(rng: random.Random) -> Heads:
 
 
 def batch(rng: random.Random) -> int:
-    return 1 << rng.choice((0, 0, 0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9)) if rng.random() < 0.65 else _any_batch(rng)
-
-
-def _any_batch(rng: random.Random) -> int:
+    if rng.random() < 0.65:
+        return 1 << rng.choice((0, 0, 0, 1, 2, 3, 3, 4, 5, 6, 7, 8, 9))
     return draws.log_uniform(rng, 1, 512)
 
 
@@ -100,7 +98,9 @@ def attention(rng: random.Random, setting: Setting) -> Tensor:
     """One query over a cache. A CUDA graph or a static cache brings a mask, and T5 a bias for each head."""
     rows, layer, keys = _cache_shape(rng)
     form = draws.weighted(rng, {"plain": 46, "masked": 44, "padded": 7, "biased": 3})
-    query = _projected(setting, rows, layer.queries, 1, layer.size, 3 if layer.group == 1 and rng.random() < 0.3 else 1)
+    query = setting.tensor(rows, layer.queries, 1, layer.size)  # As rotary embeddings leave it.
+    if layer.group == 1 and rng.random() < 0.3:
+        query = _projected(setting, rows, layer.queries, 1, layer.size, packed=3)
     key, value = (setting.tensor(rows, layer.shared, keys, layer.size) for _ in range(2))
     if form == "biased":
         return _attend(query, key, value, setting.tensor(1, layer.queries, 1, keys))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...errors import TilewaveError, import_extra
+from ...errors import import_extra
 from ...graph.config import RunConfig
 from ...graph.files.huggingface.decoding import LanguageModel
 from ..gpu.timers import Timer
@@ -57,13 +57,11 @@ class _Generate(nn.Module):
 
 
 class GenerationBench:
-    """Holds a model and a batch of prompts on a device."""
+    """Holds a model and a batch of prompts on a device. Only the steps over a static cache can be compiled."""
 
     def __init__(
         self, model: LanguageModel, batch: int, prompt: int, cache: str, config: RunConfig, timer: Timer
     ) -> None:
-        if config.compile and cache != "static":
-            raise TilewaveError("generate compiles its steps only with a static cache: add --cache static")
         transformers = import_extra("transformers")
         self._timer = timer
         self._options: dict[str, Any] = {"use_cache": True, "disable_compile": not config.compile}

@@ -124,9 +124,13 @@ class LanguageModel:
         inputs = dict(self._opened.arguments(sizes))
         return inputs, inputs["decoder_input_ids"].shape[1]
 
+    def check_length(self, tokens: int) -> list[Notice]:
+        """Refuse more tokens than the model has positions for, or return a notice if it can still run them."""
+        return self._positions.check(tokens)
+
     def notices(self, state: DecodingState, tokens: int) -> list[Notice]:
         """Return what is doubtful about decoding from `state` to this many tokens, and refuse what is impossible."""
-        notices = self._positions.check(tokens) + [_OWN_CACHE] * caches.has_own_layers(state.cache)
+        notices = self.check_length(tokens) + [_OWN_CACHE] * caches.has_own_layers(state.cache)
         return notices + [_EXPERTS_BY_GPU] * _runs_experts_by(self._opened.model, "auto")
 
     def prefill(self, inputs: dict[str, Tensor], capacity: int | None, config: RunConfig) -> TracedStep:
