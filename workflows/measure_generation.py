@@ -46,4 +46,5 @@ def measure_generation(model: LanguageModel, job: GenerationJob, config: RunConf
         raise TilewaveError(f"cannot time the generation on {device}: {first_line(compiler_cause(error))}") from error
     median = sorted(runs, key=lambda run: run.total_ms)[_ROUNDS // 2]
     warnings = list(predicted.warnings if predicted else ()) + mismatches(predictor, hardware)
-    return GenerationComparison(device, median, cold.total_ms, predictor and predictor.gpu, predicted, warnings)
+    gpu = predictor.gpu if predictor else None
+    return GenerationComparison(device, median, cold.total_ms, gpu, predicted, warnings)

@@ -4,7 +4,6 @@ import contextlib
 import random
 from typing import Any
 
-from ...errors import TilewaveError
 from ...graph.kinds import UNKNOWN
 from ...graph.op import Op
 from ...graph.zoo.recipe import Recipe
@@ -42,7 +41,7 @@ def draw_decoding_step(rng: random.Random) -> Item | None:
         tokens = max(decoding.length(rng, 8192 if name in _PLAIN else 32_768), decoding.length(rng, 1024)) - 1
         sizes = tuple(_architecture(rng, name, tokens).items())
         recipe = Recipe("transformers", name, decoding.batch(rng), tokens, precision, "nchw", sizes, cache=cache)
-        with contextlib.suppress(TilewaveError):
+        with contextlib.suppress(Exception):  # Each version of transformers rejects some sizes in its own way.
             if _fits(recipe):
                 return Item(recipe, name)
     return None

@@ -63,7 +63,7 @@ recipes = st.builds(
     *(st.sampled_from(BUILDERS), st.text(max_size=8), st.integers(1, 256), st.integers(1, 4096)),
     *(st.sampled_from(list(PRECISIONS)), st.sampled_from(LAYOUTS)),
     st.dictionaries(st.text(max_size=8), st.integers() | st.text(max_size=8)).map(lambda found: tuple(found.items())),
-    *(st.integers(0, 10**9), st.just(False), st.none()),
+    *(st.integers(0, 10**9), st.just(False), st.none(), st.none()),
 )
 
 
@@ -89,7 +89,7 @@ def test_recipe_json_form_is_pinned():
     [
         ({"version": 4}, "needs a newer tilewave"),
         ({"builder": "tim"}, "Did you mean 'timm'"),
-        ({"precision": "fp8"}, "unknown precision"),
+        ({"precision": "fp7"}, "unknown precision"),
         ({"batch": 0}, "above zero"),
         ({"size": "64"}, "above zero"),
         ({"name": 18}, "name must be a string"),
