@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,7 +62,7 @@ def train(
     from ...models.measured.learned_kinds import checked_kinds
     from ...models.measured.traces import cache_folder
     from ...models.store import model_folder
-    from ...models.training.estimate import Workload, stage_times_s
+    from ...models.training.estimate import TrainingLoad, stage_times_s
     from ...models.training.progress import TrainingProgress
     from ...models.training.settings import TrainingResources, TrainingSettings
     from ...models.tuning.storage import StudyStorage
@@ -83,7 +84,7 @@ def train(
         log_timed(f"reading {len(sources)} datasets")
     loaded, settings = [store.load(source) for source in sources], TrainingSettings(folds, trials, effort, seed)
 
-    workload = Workload.of(loaded, kinds, only_compiled)
+    workload = TrainingLoad.of(loaded, kinds, only_compiled)
     times_s = stage_times_s(workload, settings, jobs, device)
     if str(workload):
         log_timed(f"fitting {workload}")
@@ -94,6 +95,8 @@ def train(
     from ...models.training import refit
     from ...models.training import train as training
 
+    # joblib takes a worker's late imports for a memory leak. It replaces that worker, and no work is lost.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
     with showing_training(log_timed) as show:
         shared, progress = None if storage is None else StudyStorage(storage), TrainingProgress(times_s, show)
         resources = TrainingResources(work or cache_folder() / "training", jobs, log_timed, device, shared, progress)

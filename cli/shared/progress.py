@@ -10,7 +10,7 @@ from .printing import log
 if TYPE_CHECKING:
     from ...collect.compiled.collector import CompiledProgress
     from ...collect.runs.backlog import Progress
-    from ...models.training.progress import Status
+    from ...models.training.progress import TrainingStatus
 
 _LOG_EVERY_S = 15
 
@@ -37,7 +37,7 @@ def showing_progress(minutes: float, describe: Callable[[Any], str]) -> Iterator
 
 
 @contextlib.contextmanager
-def showing_training(log_line: Callable[[str], None]) -> Iterator[Callable[["Status"], None]]:
+def showing_training(log_line: Callable[[str], None]) -> Iterator[Callable[["TrainingStatus"], None]]:
     """Yield a function that shows a training's status: as a bar on a terminal, or else by a line now and then."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -47,7 +47,7 @@ def showing_training(log_line: Callable[[str], None]) -> Iterator[Callable[["Sta
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("starting", total=1)
 
-    def show(status: "Status") -> None:
+    def show(status: "TrainingStatus") -> None:
         nonlocal logged_stage, logged_at
         text = f"{status.done:.0%}, {duration(status.left_s)} left: {status.stage}"
         bar.update(task, completed=min(status.done, 0.999), description=text)  # A full bar would stop its clock.

@@ -96,7 +96,9 @@ def _sampled(operators: pd.DataFrame) -> pd.DataFrame:
 
 
 def _save_table(name: str, frame: pd.DataFrame, folder: Path) -> None:
-    narrow = frame.assign(**{column: _rounded(frame[column]) for column in frame.select_dtypes("floating")})
+    narrow = frame.assign(
+        **{column: _rounded(frame[column]) for column in frame.columns if frame[column].dtype.kind == "f"}
+    )
     table = pa.Table.from_pandas(narrow, preserve_index=False)
     table = table.replace_schema_metadata({"format": str(FORMAT_VERSION)})
     sink = pa.BufferOutputStream()

@@ -32,7 +32,7 @@ from ..network.host import HostModel
 from ..operators.predict import predict_operators
 from ..store import model_folder
 from .gnn import fit_ensemble
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import MIN_COMPILED, TrainingResources, TrainingSettings
 from .validation import validation_of
 
@@ -47,7 +47,7 @@ def train_compiled(
     datasets = [dataset for dataset in datasets if len(dataset.compiled)]
     if (count := sum(len(dataset.compiled) for dataset in datasets)) < MIN_COMPILED:
         raise TilewaveError(f"this needs {MIN_COMPILED} networks from `collect --compile`, but the data has {count}")
-    resources.progress.begin(Stage.COMPILED)
+    resources.progress.begin(TrainingStage.COMPILED)
     networks = _networks(datasets, resources)
     fold_of = family_folds([network.family for network in networks], settings.folds)
 

@@ -12,7 +12,7 @@ from ...datasets.dataset import Dataset
 from ...graph.kinds import KINDS
 from ..fit import sizes
 from ..measured.learned_kinds import LEARNED_KINDS, MIN_ROWS, check_enough, rows_by_kind
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import MIN_COMPILED, MIN_NETWORKS, TrainingSettings
 
 _START_S = 8  # To import the libraries.
@@ -22,13 +22,14 @@ _TREE_S, _TREE_ROW_S = 1e-3, 1.5e-6
 _STEP_S, _STEP_WORK_S = 5e-3, 2.5e-9  # The work of a step is its batch times the square of the network's width.
 _GPU_STEP_S = 2e-3
 _PREDICT_S, _PREDICT_WITH_CHOICE_S = 15e-6, 370e-6  # For an operator.
-_SAVE_S = 0.5  # For a kind.
+_BLEND_PASSES, _BLEND_ROWS = 4, 60_000  # How often a blend predicts its rows, and at most how many in all.
+_PACK_S = 0.5  # To pack or unpack the files of a kind.
 _TRACE_S, _CASE_S, _GNN_S, _HOST_S = 0.12, 14e-3, 10e-3, 6e-3  # For a network. `_GNN_S` is for one fit.
 _STEP_NETWORKS = 4  # A training step counts as this many networks.
 _COMPILED_S = 0.4  # For a compiled network, apart from tracing it.
 
 
-class Workload(NamedTuple):
+class TrainingLoad(NamedTuple):
     """What a run has to fit."""
 
     rows: Mapping[str, int]  # By operator kind.
@@ -38,7 +39,7 @@ class Workload(NamedTuple):
     compiled: int = 0
 
     @classmethod
-    def of(cls, datasets: Sequence[Dataset], only: Collection[str] = (), only_compiled: bool = False) -> "Workload":
+    def of(cls, datasets: Sequence[Dataset], only: Collection[str] = (), only_compiled: bool = False) -> "TrainingLoad":
         compiled = sum(len(dataset.compiled) for dataset in datasets)
         if only_compiled:
             return cls({}, compiled=compiled)
@@ -46,7 +47,7 @@ class Workload(NamedTuple):
         rows = {kind: counts[LEARNED_KINDS[kind]] for kind in only}
         for kind, count in rows.items():
             check_enough(kind, count)
-        rows = rows or {kind: count for kind, count in counts.items() if kind in KINDS and count >= MIN_ROWS}
+        rows = rows or {kind: count for kind, count in counts.items() if kind in LEARNED_KINDS and count >= MIN_ROWS}
         has_chooser = any(kind in KINDS and KINDS[kind].weighted for kind in rows)
         surveyed = has_chooser * _SURVEY_BATCH_OPS * sum(len(dataset.survey) for dataset in datasets)
         if only:
@@ -63,7 +64,7 @@ class Workload(NamedTuple):
         kinds = ", ".join(self.rows) if len(self.rows) <= 6 else f"{len(self.rows)} operator kinds"
         parts = [f"{kinds} to {sum(self.rows.values()):,} operators"] if self.rows else []
         if max(self.networks, self.steps) >= MIN_NETWORKS:
-            parts.append(f"the GNNs to {self.networks:,} networks and {self.steps:,} training steps")
+            parts.append(f"the GNNs to {self.networks + self.steps:,} networks")
         if self.compiled:
             parts.append(f"the compiled part to {self.compiled:,} networks")
         return ", and ".join(parts)
@@ -86,7 +87,9 @@ def net_s(config: sizes.NetConfig, rows: int, effort: float, on_gpu: bool) -> fl
     return config.steps(rows, effort) * step_s
 
 
-def stage_times_s(workload: Workload, settings: TrainingSettings, jobs: int, device: str) -> dict[Stage, float]:
+def stage_times_s(
+    workload: TrainingLoad, settings: TrainingSettings, jobs: int, device: str
+) -> dict[TrainingStage, float]:
     """Estimate the wall time of each stage, if no earlier run has done any of it."""
     cores, rows = min(jobs, os.cpu_count() or 1), workload.rows
     networks, compiled = workload.networks + _STEP_NETWORKS * workload.steps, workload.compiled
@@ -95,26 +98,26 @@ def stage_times_s(workload: Workload, settings: TrainingSettings, jobs: int, dev
         return max([sum(times_s) / cores, *times_s])
 
     cpu_fits_s, gpu_fits_s = _fits_s(workload, settings, device != "cpu")
-    predictions_s = [
-        count * (_PREDICT_WITH_CHOICE_S if KINDS[LEARNED_KINDS[kind]].gemm else _PREDICT_S)
-        for kind, count in rows.items()
-    ]
+    predict_s = {kind: _PREDICT_WITH_CHOICE_S if KINDS[LEARNED_KINDS[kind]].gemm else _PREDICT_S for kind in rows}
+    blends_s = [predict_s[kind] * min(_BLEND_PASSES * count, _BLEND_ROWS) for kind, count in rows.items()]
+    checks_s = [predict_s[kind] * count / settings.folds for kind, count in rows.items()] * settings.folds
     # The trials and the distillation run one after the other, and the folds side by side.
     gnn_fits = settings.trials / 4 + 1 + side_by_side([1] * settings.folds)
     return {
-        Stage.FEATURES: _START_S + _FEATURES_S * (sum(rows.values()) + workload.surveyed) / cores,
-        Stage.TUNING: side_by_side([tuning_s(count, settings) for count in rows.values()]),
-        Stage.FITTING: max(side_by_side(cpu_fits_s), sum(gpu_fits_s)),
-        Stage.CHECKING: 1.5 * sum(predictions_s) / min(cores, settings.folds),
-        Stage.TRACING: _TRACE_S * networks / cores,
-        Stage.CASES: _CASE_S * networks / min(cores, 2),
-        Stage.GNNS: _GNN_S * networks * gnn_fits * settings.effort * (networks >= MIN_NETWORKS),
-        Stage.FINISHING: _HOST_S * networks + _SAVE_S * len(rows),
-        Stage.COMPILED: compiled * (_TRACE_S * _STEP_NETWORKS / cores + _COMPILED_S * settings.effort),
+        TrainingStage.FEATURES: _START_S + _FEATURES_S * (sum(rows.values()) + workload.surveyed) / cores,
+        TrainingStage.TUNING: side_by_side([tuning_s(count, settings) for count in rows.values()]),
+        TrainingStage.FITTING: max(side_by_side(cpu_fits_s), sum(gpu_fits_s)),
+        TrainingStage.BLENDING: side_by_side(blends_s) + _PACK_S * len(rows),
+        TrainingStage.TRACING: _TRACE_S * networks / cores,
+        TrainingStage.CASES: _CASE_S * networks / min(cores, 2),
+        TrainingStage.GNNS: _GNN_S * networks * gnn_fits * settings.effort * (networks >= MIN_NETWORKS),
+        TrainingStage.CHECKING: side_by_side(checks_s),
+        TrainingStage.FINISHING: _HOST_S * networks + _PACK_S * len(rows),
+        TrainingStage.COMPILED: compiled * (_TRACE_S * _STEP_NETWORKS / cores + _COMPILED_S * settings.effort),
     }
 
 
-def _fits_s(workload: Workload, settings: TrainingSettings, has_gpu: bool) -> tuple[list[float], list[float]]:
+def _fits_s(workload: TrainingLoad, settings: TrainingSettings, has_gpu: bool) -> tuple[list[float], list[float]]:
     """Return the time of each fit on the CPU, and of each on the GPU."""
     cpu_s: list[float] = []
     gpu_s: list[float] = []

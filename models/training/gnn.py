@@ -3,7 +3,7 @@
 There are few training steps, so their GNN starts from what the other has learned about caches and neighbours.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ..evaluation.results import mean_error
 from ..fit import gnn_fit
 from ..fit.gnn_fit import Example, Parameters
 from ..measured.cases import NetworkCase
-from ..measured.parallel import in_parallel, with_one_thread
+from ..measured.parallel import Call, in_parallel, with_one_thread
 from ..network.gnn import Gnn
 from ..network.gnn_features import FEATURES, GnnInput
 from ..nn.layers import Weights
@@ -22,7 +22,7 @@ from ..store.packing import pack_arrays, unpack_arrays
 from ..store.parts import digest
 from ..tuning import studies
 from ..tuning.studies import Tuning, tune_gnn
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import MIN_NETWORKS, TrainingResources, TrainingSettings
 
 _ENSEMBLES_SHARE = 0.65  # Of the time. The rest is for distilling.
@@ -33,7 +33,7 @@ def fit_gnns(
     cases: Sequence[NetworkCase], fold_of: Mapping[str, int], settings: TrainingSettings, resources: TrainingResources
 ) -> tuple[list[Gnn | None], pd.DataFrame]:
     """Return both GNNs, and the cases' table with a held-out prediction. A GNN that loses to the sum is None."""
-    resources.progress.begin(Stage.GNNS)
+    resources.progress.begin(TrainingStage.GNNS)
     tables, ensemble, distillations = [], None, {}
     for train, name in ((False, "inference"), (True, "training steps")):
         own = [case for case in cases if case.measured.train == train]
@@ -81,7 +81,7 @@ def fit_ensemble(
         )
         parameters = with_one_thread(tune_gnn, split(0, False), split(0, True), tuning)
     fit = partial(gnn_fit.fit_member, parameters=parameters, effort=settings.effort)
-    fits = (
+    fits: Iterable[Call] = (
         partial(fit, split(fold, False), seed=settings.seed + fold, start=start.members[fold] if start else None)
         for fold in range(settings.folds)
     )

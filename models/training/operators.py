@@ -13,6 +13,7 @@ import pandas as pd
 
 from ...datasets.dataset import Dataset
 from ...datasets.io.atomic import write_atomically
+from ...datasets.schema import Gpu
 from ...graph.kinds import KINDS
 from ..fit import kind_fit, net_fit, sizes
 from ..fit.blend import best_blend
@@ -21,12 +22,12 @@ from ..measured.cases import operator_results
 from ..measured.parallel import Call, in_parallel, with_one_thread
 from ..measured.samples import Samples
 from ..measured.surveyed import KernelPicks, picks_by_kind
-from ..operators.kind_model import Chooser, KindModel
+from ..operators.kind_model import Blend, Chooser, KindModel
 from ..store import packing
 from ..tuning import studies
 from ..tuning.studies import Tuning
 from . import estimate
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import TrainingResources, TrainingSettings
 
 FINAL = -1  # The fold that leaves nothing out.
@@ -73,7 +74,6 @@ class OperatorTraining:
     def run(self, datasets: Sequence[Dataset]) -> dict[int, dict[str, KindModel]]:
         """Return each fold's models, by kind."""
         parameters = self.fit(datasets)
-        self.resources.progress.begin(Stage.CHECKING)
         by_kind: dict[str, dict[int, KindModel]] = {kind: {} for kind in self.samples}
         choosers = {kind: _read_chooser(self._chooser_path(kind)) for kind in self.samples}
         for kind, fold in self.parts:
@@ -82,16 +82,15 @@ class OperatorTraining:
             by_kind[kind][fold] = kind_fit.assemble(
                 self.rows(kind, fold), parameters[kind], net, booster, choosers[kind]
             )
-        blends = in_parallel(self.resources.jobs, itertools.starmap(self._blend_call, by_kind.items()))
-        blends = self.resources.progress.through(blends, [1] * len(by_kind), share=0.4)
         models: dict[int, dict[str, KindModel]] = {fold: {} for fold in range(FINAL, self.settings.folds)}
-        for blend, (kind, found) in zip(blends, by_kind.items(), strict=True):
-            for fold, model in found.items():
+        for kind, blend in self._blends(by_kind).items():
+            for fold, model in by_kind[kind].items():
                 models[fold][kind] = dataclasses.replace(model, blend=blend)
         return models
 
     def held_out(self, models: Mapping[int, Mapping[str, KindModel]]) -> pd.DataFrame:
         """Predict each operator by the model that has not seen its family. A kind within one fold has no such model."""
+        self.resources.progress.begin(TrainingStage.CHECKING)
         rows = {(kind, fold): np.flatnonzero(self.folds[kind] == fold) for kind, fold in self.parts}
         rows = {part: own for part, own in rows.items() if len(own)}
         calls = (
@@ -99,7 +98,7 @@ class OperatorTraining:
             for (kind, fold), own in rows.items()
         )
         costs = list(map(len, rows.values()))
-        tables = list(self.resources.progress.through(in_parallel(self.resources.jobs, calls), costs, share=0.6))
+        tables = list(self.resources.progress.through(in_parallel(self.resources.jobs, calls), costs))
         return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
     def final(self, models: Mapping[int, Mapping[str, KindModel]], datasets: Sequence[Dataset]) -> dict[str, KindModel]:
@@ -122,7 +121,7 @@ class OperatorTraining:
         parts += [self._booster(kind, fold, parameters[kind]) for kind, fold in self.parts]
         on_gpu, on_cpu = ([part for part in _missing(parts) if part.on_gpu == gpu] for gpu in (True, False))
         resumed_s = sum(part.seconds for part in parts if part.path.exists())
-        progress.begin(Stage.FITTING, resumed_s / sum(part.seconds for part in parts))
+        progress.begin(TrainingStage.FITTING, resumed_s / sum(part.seconds for part in parts))
         cpu_fits = in_parallel(jobs, (part.prepare() for part in on_cpu))
         gpu_fits = (with_one_thread(part.prepare()) for part in on_gpu)
         list(progress.through(itertools.chain(gpu_fits, cpu_fits), [part.seconds for part in on_gpu + on_cpu]))
@@ -130,12 +129,10 @@ class OperatorTraining:
 
     def _tuned(self, meanwhile: Sequence[_Part]) -> dict[str, dict[str, Any]]:
         """Return the best parameters of each kind's boosters. While the processes tune, this one fits some parts."""
-        progress, costs = (
-            self.resources.progress,
-            [min(len(own), sizes.MAX_TUNING_ROWS) for own in self.samples.values()],
-        )
+        progress = self.resources.progress
+        costs = [min(len(own), sizes.MAX_TUNING_ROWS) for own in self.samples.values()]
         resumed = sum(cost for kind, cost in zip(self.samples, costs, strict=True) if self._journal(kind).exists())
-        progress.begin(Stage.TUNING, resumed / sum(costs))
+        progress.begin(TrainingStage.TUNING, resumed / sum(costs))
         tuned = in_parallel(self.resources.jobs, map(self._tuning_call, self.samples))
         for part in meanwhile:
             with_one_thread(part.prepare())
@@ -194,13 +191,24 @@ class OperatorTraining:
             path, estimate.net_s(sizes.chooser_config(rows), rows, self.settings.effort, on_gpu), lambda: call, on_gpu
         )
 
-    def _blend_call(self, kind: str, models: Mapping[int, KindModel]) -> Call:
+    def _blends(self, by_kind: Mapping[str, Mapping[int, KindModel]]) -> dict[str, Blend]:
+        work, progress = self.resources.work, self.resources.progress
+        paths = {
+            kind: work / f"{kind}-blend-{studies.digest(own[FINAL].parameters)}.json" for kind, own in by_kind.items()
+        }
+        missing = [kind for kind, path in paths.items() if not path.exists()]
+        progress.begin(TrainingStage.BLENDING, resumed=1 - len(missing) / len(paths))
+        calls = (self._blend_call(kind, by_kind[kind], paths[kind]) for kind in missing)
+        list(progress.through(in_parallel(self.resources.jobs, calls), [1] * len(missing)))
+        return {kind: Blend(*json.loads(path.read_bytes())) for kind, path in paths.items()}
+
+    def _blend_call(self, kind: str, models: Mapping[int, KindModel], path: Path) -> Call:
         rng, checks = np.random.default_rng(self.settings.seed), []
         for fold, model in models.items():
             rows = rng.permutation(np.flatnonzero(self.folds[kind] == fold))[:_BLEND_ROWS]
             part = self.samples[kind].take(rows)
             checks += [(model, part.take(part.gpu == index), part.gpus[index]) for index in np.unique(part.gpu)]
-        return partial(best_blend, checks)
+        return partial(_write_blend, path, checks)
 
     def _count(self, kind: str, without: int) -> int:
         return int(np.count_nonzero(self.folds[kind] != without))
@@ -232,6 +240,10 @@ def _write_booster(path: Path, fit: Callable[..., Any], *arguments: Any, **optio
 
 def _write_net(path: Path, rows: Samples, **options: Any) -> None:
     write_atomically(path, packing.pack_arrays(net_fit.fit_timer(rows, **options)))
+
+
+def _write_blend(path: Path, checks: Sequence[tuple[KindModel, Samples, Gpu]]) -> None:
+    write_atomically(path, json.dumps(best_blend(checks)).encode())
 
 
 def _write_chooser(path: Path, *arguments: Any, **options: Any) -> None:

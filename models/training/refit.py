@@ -16,7 +16,7 @@ from ..evaluation.results import mean_error
 from ..measured.learned_kinds import checked_kinds
 from ..measured.parallel import with_one_thread
 from ..store import model_folder
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import TrainingResources, TrainingSettings
 from .train import check_resources, one_for_each_gpu, operator_training, runs_of, uncompiled
 
@@ -44,7 +44,7 @@ def refit_kinds(
     by_fold = fitting.run(datasets)
     held_out = fitting.held_out(by_fold)
 
-    resources.progress.begin(Stage.FINISHING)
+    resources.progress.begin(TrainingStage.FINISHING)
     final = with_one_thread(fitting.final, by_fold, datasets)
     stored = results.replace_operators(stored, kinds, held_out, out)
     training["runs"] = {gpu: sorted(own.union(runs.get(gpu, ()))) for gpu, own in earlier.items()}

@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ... import __version__
@@ -34,7 +35,7 @@ from ..store import model_folder
 from .compiled import train_compiled
 from .gnn import fit_gnns
 from .operators import FINAL, OperatorTraining
-from .progress import Stage
+from .progress import TrainingStage
 from .settings import MIN_COMPILED, TrainingResources, TrainingSettings
 from .validation import validation_of
 
@@ -52,12 +53,12 @@ def train(sources: Sequence[Dataset], out: Path, settings: TrainingSettings, res
     for warning in dict.fromkeys(warning for dataset in whole for warning in version_warnings(dataset)):
         log(warning)
     fitting, fold_of = operator_training(datasets, settings, resources)
-    kinds = fitting.run(datasets)
-    if not len(operators := fitting.held_out(kinds)):
+    if not any(np.ptp(folds) for folds in fitting.folds.values()):
         raise TilewaveError(_NOTHING_HELD_OUT)
+    kinds = fitting.run(datasets)
 
     _trace(datasets, resources)
-    resources.progress.begin(Stage.CASES)
+    resources.progress.begin(TrainingStage.CASES)
     networks = [
         net for data in datasets for net in measured_networks(data, lambda why: log(f"skipped a network: {why}"))
     ]
@@ -65,8 +66,9 @@ def train(sources: Sequence[Dataset], out: Path, settings: TrainingSettings, res
     cases = network_cases(networks, lambda family: kinds[fold_of[family]], resources.jobs)
     (gnn, step_gnn), table = fit_gnns(cases, fold_of, settings, fitting.resources)
 
+    operators = fitting.held_out(kinds)  # They are not kept, so they come after all that is.
     validations = {data.gpu.key: validation_of(data, Results(operators, table).on(data.gpu.key)) for data in datasets}
-    resources.progress.begin(Stage.FINISHING)
+    resources.progress.begin(TrainingStage.FINISHING)
     host = with_one_thread(host_of, datasets, kinds[FINAL], settings.seed)
     model = Model(with_one_thread(fitting.final, kinds, datasets), gnn, validations, host, step_gnn)
     results.save(Results(operators, table[table["name"].notna()]), out)
@@ -119,7 +121,7 @@ def operator_training(
 ) -> tuple[OperatorTraining, dict[str, int]]:
     """Prepare the operators' training, in a folder named after its inputs. Also return each family's fold."""
     progress, rows = resources.progress, sum(len(dataset.ops) for dataset in datasets)
-    progress.begin(Stage.FEATURES)
+    progress.begin(TrainingStage.FEATURES)
     samples = samples_by_kind(datasets, resources.jobs, only, lambda done: progress.advance(done / rows))
     for kind in only:
         check_enough(kind, len(samples.get(kind, ())))
@@ -138,7 +140,7 @@ def _trace(datasets: Sequence[Dataset], resources: TrainingResources) -> None:
     recipes = sorted({recipe for dataset in datasets for recipe in dataset.networks["recipe"].to_pylist()})
     path_of = Traces().path
     missing = [recipe for recipe in recipes if not path_of(recipe).exists()]
-    resources.progress.begin(Stage.TRACING, resumed=1 - len(missing) / max(len(recipes), 1))
+    resources.progress.begin(TrainingStage.TRACING, resumed=1 - len(missing) / max(len(recipes), 1))
     batches = [missing[start : start + _TRACES_A_CALL] for start in range(0, len(missing), _TRACES_A_CALL)]
     traced = in_parallel(resources.jobs, (partial(cache_traces, batch) for batch in batches))
     list(resources.progress.through(traced, list(map(len, batches))))

@@ -70,8 +70,8 @@ def test_train_prints_only_its_progress_and_how_to_use_the_model(trained):
 
 
 def test_training_again_fits_nothing_and_gives_the_same_model(cli, folder, monkeypatch):
-    for fit in ("kind_fit.boost", "net_fit.fit_timer"):
-        monkeypatch.setattr(f"tilewave.models.fit.{fit}", lambda *_, **__: pytest.fail("fitted again"))
+    for fit in ("fit.kind_fit.boost", "fit.net_fit.fit_timer", "training.operators.best_blend"):
+        monkeypatch.setattr(f"tilewave.models.{fit}", lambda *_, **__: pytest.fail("fitted again"))
     before = (folder / "model" / "manifest.json").read_text()
     assert cli(*TRAIN).status == 0
     assert (folder / "model" / "manifest.json").read_text() == before

@@ -10,22 +10,22 @@ from hypothesis import strategies as st
 from tilewave import TilewaveError
 from tilewave.cli.shared.progress import duration, showing_training
 from tilewave.models.training import train as training
-from tilewave.models.training.estimate import Workload, stage_times_s
-from tilewave.models.training.progress import Stage, Status, TrainingProgress
+from tilewave.models.training.estimate import TrainingLoad, stage_times_s
+from tilewave.models.training.progress import TrainingProgress, TrainingStage, TrainingStatus
 from tilewave.models.training.settings import TrainingResources, TrainingSettings
 
 
 def test_resumed_work_counts_as_done_and_does_not_set_the_pace():
     shown, now = [], [0]
-    progress = TrainingProgress({Stage.FITTING: 480, Stage.GNNS: 120}, shown.append, lambda: now[0])
-    progress.begin(Stage.FITTING, resumed=0.75)
-    assert shown[-1] == (Stage.FITTING, pytest.approx(0.6), 240)
+    progress = TrainingProgress({TrainingStage.FITTING: 480, TrainingStage.GNNS: 120}, shown.append, lambda: now[0])
+    progress.begin(TrainingStage.FITTING, resumed=0.75)
+    assert shown[-1] == (TrainingStage.FITTING, pytest.approx(0.6), 240)
     now[0] = 60
     progress.advance(0.5)
-    assert shown[-1] == (Stage.FITTING, pytest.approx(0.7), 180)
+    assert shown[-1] == (TrainingStage.FITTING, pytest.approx(0.7), 180)
     now[0] = 360  # Three times as slow as estimated, which counts as much as the estimate does.
-    progress.begin(Stage.GNNS)
-    assert shown[-1] == (Stage.GNNS, pytest.approx(0.8), 240)
+    progress.begin(TrainingStage.GNNS)
+    assert shown[-1] == (TrainingStage.GNNS, pytest.approx(0.8), 240)
     assert list(progress.through("ab", [3, 1])) == ["a", "b"]
     assert [status.left_s for status in shown[-2:]] == [60, 0] and shown[-1].done == 1
 
@@ -34,7 +34,7 @@ def test_resumed_work_counts_as_done_and_does_not_set_the_pace():
 @given(st.integers(10, 10**6), st.integers(0, 10**4), st.floats(0.01, 10), st.integers(1, 16))
 def test_the_estimate_grows_with_the_work_and_shrinks_with_the_resources(rows, networks, effort, jobs):
     def total_s(rows=rows, networks=networks, effort=effort, jobs=jobs, device="cpu"):
-        workload = Workload({"conv": rows, "copy": 500}, networks=networks)
+        workload = TrainingLoad({"conv": rows, "copy": 500}, networks=networks)
         return sum(stage_times_s(workload, TrainingSettings(effort=effort), jobs, device).values())
 
     assert total_s() < min(total_s(rows=2 * rows), total_s(networks=networks + 1), total_s(effort=2 * effort))
@@ -42,12 +42,12 @@ def test_the_estimate_grows_with_the_work_and_shrinks_with_the_resources(rows, n
 
 
 def test_the_workload_names_what_will_be_fitted(synthetic):
-    assert str(Workload.of([synthetic()])) == "matmul to 300 operators"
-    large = Workload(dict.fromkeys("abcdefg", 100_000), networks=2000, steps=50, compiled=120)
-    assert str(large).startswith("7 operator kinds to 700,000 operators, and the GNNs to 2,000 networks")
-    assert large.needs_gpu and not Workload.of([synthetic()]).needs_gpu
+    assert str(TrainingLoad.of([synthetic()])) == "matmul to 300 operators"
+    large = TrainingLoad(dict.fromkeys("abcdefg", 100_000), networks=2000, steps=50, compiled=120)
+    assert str(large).startswith("7 operator kinds to 700,000 operators, and the GNNs to 2,050 networks")
+    assert large.needs_gpu and not TrainingLoad.of([synthetic()]).needs_gpu
     with pytest.raises(TilewaveError, match="conv: the data has 0"):
-        Workload.of([synthetic()], ["conv"])
+        TrainingLoad.of([synthetic()], ["conv"])
 
 
 def test_the_estimate_does_not_wait_for_pytorch(tmp_path):
@@ -58,9 +58,11 @@ def test_the_estimate_does_not_wait_for_pytorch(tmp_path):
 def test_a_second_run_finds_its_fits_done(synthetic, tmp_path):
     def done_as_fitting_begins():
         shown, datasets = [], [synthetic()]
-        resources = TrainingResources(tmp_path, 1, print, progress=TrainingProgress({Stage.FITTING: 1}, shown.append))
+        resources = TrainingResources(
+            tmp_path, 1, print, progress=TrainingProgress({TrainingStage.FITTING: 1}, shown.append)
+        )
         training.operator_training(datasets, TrainingSettings(2, 0, 0.01), resources)[0].fit(datasets)
-        return next(status.done for status in shown if status.stage == Stage.FITTING)
+        return next(status.done for status in shown if status.stage == TrainingStage.FITTING)
 
     assert [done_as_fitting_begins(), done_as_fitting_begins()] == [0, 1]
     next(tmp_path.glob("*/matmul-0.npz")).unlink()
@@ -74,7 +76,11 @@ def test_a_terminal_gets_a_bar_and_a_log_a_line_for_each_stage(monkeypatch, caps
     monkeypatch.setenv("TERM", "xterm")
     lines = []
     with showing_training(lines.append) as show:
-        for status in Status(Stage.TUNING, 0.1, 600), Status(Stage.TUNING, 0.2, 500), Status(Stage.GNNS, 0.9, 42):
+        for status in (
+            TrainingStatus(TrainingStage.TUNING, 0.1, 600),
+            TrainingStatus(TrainingStage.TUNING, 0.2, 500),
+            TrainingStatus(TrainingStage.GNNS, 0.9, 42),
+        ):
             show(status)
     expected = ["10%, 10 min left: tuning the boosters", "90%, 40 s left: training the GNNs"]
     assert (lines, expected[1] in capsys.readouterr().err) == (([], True) if terminal else (expected, False))

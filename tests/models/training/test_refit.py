@@ -15,6 +15,7 @@ from tilewave.graph.op import Op, op_to_json
 from tilewave.graph.tensor import TensorSpec
 from tilewave.models.evaluation import results
 from tilewave.models.measured import samples
+from tilewave.models.measured.learned_kinds import checked_kinds
 from tilewave.models.store import model_folder
 from tilewave.models.training import train as training
 from tilewave.models.training.refit import refit_kinds
@@ -113,6 +114,11 @@ def test_what_cannot_be_fitted_is_refused_and_changes_nothing(synthetic, activat
     (model / "manifest.json").unlink()
     with pytest.raises(TilewaveError, match="holds no trained model"):
         refit([synthetic()], "matmul")
+
+
+def test_every_bundled_kind_can_be_named():
+    kinds = sorted(model_folder.load(model_folder.BUNDLED).kinds)
+    assert checked_kinds(kinds) == kinds
 
 
 def test_the_command_prints_each_kinds_error(synthetic, activations, model, tmp_path):
