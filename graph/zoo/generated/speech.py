@@ -66,7 +66,7 @@ def speech(rng: Random, size: int) -> Built:
     return Built(Spectral(points, hop, nn.Sequential(*layers, Outputs(rnn), *head), masks=task == "mask"), (size,))
 
 
-class Cache(nn.Module):
+class RingBuffer(nn.Module):
     """Write a chunk into each stream's ring buffer in one of three ways, and return all that the buffers hold."""
 
     def __init__(self, frames: int, width: int, write: str) -> None:
@@ -90,7 +90,8 @@ class Cache(nn.Module):
 class CachedAttention(nn.Module):
     def __init__(self, c: int, frames: int, write: str) -> None:
         super().__init__()
-        self.qkv, self.keys, self.values = nn.Linear(c, 3 * c), Cache(frames, c, write), Cache(frames, c, write)
+        self.qkv = nn.Linear(c, 3 * c)
+        self.keys, self.values = RingBuffer(frames, c, write), RingBuffer(frames, c, write)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(x).chunk(3, -1)
@@ -105,7 +106,7 @@ def streaming(rng: Random, size: int) -> Built:
     for _ in range(rng.randint(2, 8)):
         layers.append(residual(nn.LayerNorm(c), CachedAttention(c, size, write), nn.Linear(c, c)))
         if k:
-            causal = Cache(chunk + k - 1, c, "shift"), transpose(), nn.Conv1d(c, c, k, groups=c), transpose()
+            causal = RingBuffer(chunk + k - 1, c, "shift"), transpose(), nn.Conv1d(c, c, k, groups=c), transpose()
             layers.append(residual(nn.LayerNorm(c), *causal, nn.SiLU(), nn.Linear(c, c)))
         layers.append(residual(nn.LayerNorm(c), feed_forward(c, 4 * c)))
     return Built(nn.Sequential(nn.Linear(80, c), *layers, nn.Linear(c, rng.choice((29, 500, 1025)))), (chunk, 80))
