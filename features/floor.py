@@ -91,7 +91,7 @@ def _flops_per_us(dtype: str, tf32: bool, gpu: Gpu, limits: Rates) -> float:
 def _spared_bytes(op: Op, in_bytes: float, out_bytes: float) -> float:
     """Return how many of the bytes that an operator's features count a kernel may leave untouched."""
     kind = forward_kind(op.kind)
-    if op.kind in ("index", "sample", "scatter"):  # All its indices may point to one place.
+    if op.kind in ("index", "sample", "sample_backward", "scatter"):  # All its indices may point to one place.
         return in_bytes + op.in_place * out_bytes
     if op.kind in ("upsample", "rearrange"):  # One that shrinks its input skips the rest.
         return max(in_bytes - out_bytes, 0)

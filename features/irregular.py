@@ -119,17 +119,15 @@ def sample_backward(op: Op) -> Row:
     else:
         taps, points = max(target.numel / max(grad.numel, 1), 1) * 4, math.prod(grad.shape[2:])
     serial = grad.numel / max(points, 1) * taps  # The additions of one thread.
-    return (
-        describe_tensor("g", grad)
-        | describe_tensor("y", target)
-        | {
-            "taps": taps,
-            "points": points,
-            "serial": serial,
-            "additions": taps * grad.numel,
-            "collisions": taps * grad.numel / max(target.numel, 1),
-            "wants_input": wants_input,
-            "flops": 16 * taps * grad.numel,
-            "steps": 2 + serial / 64,
-        }
-    )
+    tensors = describe_tensor("g", grad) | describe_tensor("y", target)
+    return tensors | {
+        "taps": taps,
+        "points": points,
+        "serial": serial,
+        "additions": taps * grad.numel,
+        "collisions": taps * grad.numel / max(target.numel, 1),
+        "wants_input": wants_input,
+        "in_bytes": sum(min(tensor.nbytes, taps * grad.nbytes) for tensor in op.inputs),
+        "flops": 16 * taps * grad.numel,
+        "steps": 2 + serial / 64,
+    }

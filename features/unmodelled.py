@@ -12,7 +12,7 @@ from .access import Row
 from .gemm import PRODUCT_EFFICIENCY, causal_share
 from .numerical import DIRECT_EFFICIENCY, matrix_work
 
-_PARTIAL_WRITES = frozenset(("index_reduce", "put", "_index_put_impl"))
+_PARTIAL_WRITES = frozenset("index_copy index_fill index_reduce scatter_reduce put _index_put_impl".split())
 _LOOKUPS = frozenset(("take", "searchsorted"))
 
 
@@ -33,7 +33,7 @@ def counts_arithmetic(op: Op) -> bool:
 
 
 def touches_part_of_first(op: Op) -> bool:
-    """Tell whether an operator without a kind touches its first operand only where its indices point."""
+    """Tell whether this is one of the rarer operators that touch their first operand only where indices point."""
     return op.base_name in (_PARTIAL_WRITES if op.in_place else _LOOKUPS)
 
 

@@ -86,4 +86,6 @@ def ctc(rng: random.Random, setting: Setting) -> Any:
     scores = Setting("fp32", "nchw", setting.train).tensor(batch, steps, classes).transpose(0, 1)
     scores = scores.contiguous() if rng.random() < 0.5 else scores
     lengths: Any = [[size] * batch if steps % 2 else meta(torch.int64, batch) for size in (steps, labels)]
-    return F.ctc_loss(scores, meta(torch.int64, batch, labels), *lengths, zero_infinity=rng.random() < 0.5)
+    return F.ctc_loss(
+        scores, meta(torch.int64, batch, labels), lengths[0], lengths[1], zero_infinity=rng.random() < 0.5
+    )

@@ -110,5 +110,5 @@ def distances(rng: random.Random, setting: Setting) -> Any:
         return F.pdist(_real(setting, count, features), order)
     others = count if rng.random() < 0.5 else draws.width(rng, 4, most)
     batch = min(draws.batch(rng), max(1, most**2 // (count * others)))
-    points = (_real(setting, batch, size, features) for size in (count, others))
-    return torch.cdist(*points, order, "donot_use_mm_for_euclid_dist")
+    left, right = (_real(setting, batch, size, features) for size in (count, others))
+    return torch.cdist(left, right, order, "donot_use_mm_for_euclid_dist")

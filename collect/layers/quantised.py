@@ -28,9 +28,12 @@ def matmul(rng: random.Random, setting: Setting) -> Any:
         weight = meta(torch.int8, n, k).t() if rng.random() < 0.5 else meta(torch.int8, k, n)
         return torch._int_mm(meta(torch.int8, m if m > 16 else m + 16, k), weight)
     left, right = meta(torch.float8_e4m3fn, m, k), meta(torch.float8_e4m3fn, n, k).t()
-    scales = [meta(torch.float32, *shape) for shape in (((m, 1), (1, n)) if rng.random() < 0.82 else ((), ()))]
+    shapes = ((m, 1), (1, n)) if rng.random() < 0.82 else ((), ())
+    scale_a, scale_b = (meta(torch.float32, *shape) for shape in shapes)
     bias = meta(torch.bfloat16, n) if rng.random() < 0.45 else None
-    return torch._scaled_mm(left, right, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=rng.random() < 0.8)
+    return torch._scaled_mm(
+        left, right, scale_a, scale_b, bias, None, torch.bfloat16, use_fast_accum=rng.random() < 0.8
+    )
 
 
 def linear(rng: random.Random, setting: Setting) -> Any:

@@ -84,7 +84,7 @@ def _all(value: float) -> Maker:
 def _regular_matrices(op: Op, spec: TensorSpec, device: torch.device) -> Tensor:
     """Return symmetric, positive definite matrices, whose triangles are well conditioned too."""
     side, noise = spec.shape[-1], torch.randn(spec.shape, device=device)
-    return (noise + noise.mT) / (8 * side**0.5) + torch.eye(side, device=device)
+    return torch.eye(side, device=device).add(noise + noise.mT, alpha=side**-0.5 / 8)
 
 
 def _pivots(op: Op, spec: TensorSpec, device: torch.device) -> Tensor:

@@ -31,6 +31,12 @@ def _rounded_with_mask(source: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(source), torch.empty_like(source, dtype=torch.bool)
 
 
+def _weight_norm(weight: Tensor, scale: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    """CUDA keeps the norms of any 16-bit weight in float32."""
+    result, norms = aten._weight_norm_interface(weight, scale, dim)
+    return result, norms.float() if norms.dtype == torch.float16 else norms
+
+
 META_KERNELS: dict[Any, Any] = {
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._grouped_mm.default: _grouped_mm,
@@ -51,6 +57,7 @@ META_KERNELS: dict[Any, Any] = {
         ),
         lambda _, source, scale, zero_point, *__: tuple(map(torch.empty_like, (source, scale, zero_point))),
     ),
+    aten._weight_norm_interface.default: _weight_norm,
     aten.histc.default: lambda source, bins=100, *_, **__: source.new_empty(bins),
     **dict.fromkeys(
         (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor),

@@ -144,12 +144,12 @@ class KindModel:
     def _outside(self, columns: Columns, features: Floats) -> NDArray[np.bool_]:
         """Tell which operators are far from all that were measured: by name, dtype or any one feature."""
         least, most = self._limits
-        outside: NDArray[np.bool_] = ((features < least) | (features > most)).any(1)
+        outside = np.asarray(((features < least) | (features > most)).any(1))
         for name, values in self.covered.items():
-            column = columns[name]
-            outside |= (
-                column > _SIZE_MARGIN * values[0] if name in _SIZE_COLUMNS else (column[:, None] != values).all(1)
-            )
+            if name in _SIZE_COLUMNS:
+                outside |= columns[name] > _SIZE_MARGIN * values[0]
+            else:
+                outside |= (columns[name][:, None] != values).all(1)
         for name in _LATER_FLAGS:
             if name in columns and name not in self.features:
                 outside |= columns[name] > 0

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewave.collect.layers.setting import Setting, meta
+from tilewave.features.floor import floors, speed_limits
 from tilewave.features.formulas import describe
 from tilewave.features.numerical import prime_factors
 from tilewave.features.table import feature_table
@@ -74,6 +75,15 @@ def test_eight_bit_operands_set_the_rate_whatever_the_result(h200):
 def test_written_elements_are_those_that_change(write):
     changed = write(torch.zeros(4, 5, 6), torch.tensor([0, 2, 3])).count_nonzero()
     assert written_elements(last_op(lambda: write(tensor(4, 5, 6), ids(3)))) == changed
+
+
+def test_the_gradient_of_a_small_window_need_not_read_its_whole_input(h200):
+    setting = Setting("fp32", "nchw", train=True)
+    op = setting.ops(
+        lambda: F.grid_sample(setting.tensor(9000, 1, 128, 128), tensor(9000, 3, 3, 2), align_corners=True)
+    )[-1]
+    least = floors([op], feature_table([op], h200), h200, speed_limits(h200))
+    assert 0 < least.us[0] < op.outputs[0].nbytes / speed_limits(h200).memory_bytes
 
 
 def test_a_column_of_ids_costs_a_step_more_than_packed_ones():

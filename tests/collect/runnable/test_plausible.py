@@ -58,3 +58,10 @@ def test_operators_that_read_values_on_the_host_are_not_captured():
     assert not fits_a_graph(last_op(lambda: torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, 0, 255)))
     assert not fits_a_graph(last_op(lambda: x.index_fill(0, zeros.long(), tensor())))
     assert not fits_a_graph(last_op(lambda: torch.linalg.eigh(x)))
+
+
+def test_the_gradient_of_a_weight_norm_in_float16_gets_float32_norms():
+    setting = Setting("fp16", "nchw", train=True)
+    gradient = setting.ops(lambda: torch._weight_norm(setting.tensor(8, 4), setting.tensor(8, 1), 0))[-1]
+    assert gradient.inputs[-1].dtype == "float32"
+    assert OPERANDS.bind(gradient)()[0].dtype == torch.float16

@@ -65,7 +65,7 @@ def test_random_layers_run_and_cover_the_other_kinds(check_runs):
                 check_runs(op)
                 kinds.add(op.kind)
     elsewhere = {"conv", "optimizer", "random", "scatter", "grouped_matmul"}  # Or too large for a CPU.
-    elsewhere |= {"cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter", "fused"}
+    elsewhere |= {"cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter", "fused", "ctc", "sample_backward"}
     assert kinds >= {kind for kind in KINDS if not kind.endswith(GRADIENT)} - elsewhere
     assert not any(kind.endswith(GRADIENT) for kind in kinds)
 

@@ -49,7 +49,7 @@ def test_random_layers_run_and_cover_the_other_kinds(check_runs):
                 check_runs(op)
                 kinds.add(op.kind)
     gradients = {kind for kind in KINDS if kind.endswith(GRADIENT) and not kind.startswith("conv")}
-    assert kinds >= gradients | {"random", "scatter"}
+    assert kinds >= gradients | {"random", "scatter", "ctc", "sample_backward"}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
