@@ -6,7 +6,8 @@ import numpy as np
 
 from ...errors import TilewaveError
 from ...features.hardware import Floats
-from ...features.host import host_feature_names
+from ...features.host import COMPILED_FEATURES, host_feature_names
+from ...graph.kinds import KINDS, UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,16 @@ class HostModel:
     fixed_us: float  # The first launch's delay, and the wait at the end.
     spread: float  # The factor within which the host's share lies, for nine in ten networks and hosts.
 
+    def cost_us(self, name: str) -> float:
+        """Return the cost of one feature. A kind that is newer than the model costs what an unknown operator does."""
+        is_kind = name in KINDS and name not in COMPILED_FEATURES
+        return self.costs_us.get(name, self.costs_us.get(UNKNOWN, 0.0) if is_kind else 0.0)
+
     def issue_us(self, features: Floats) -> Floats:
         names = host_feature_names()
         if unknown := self.costs_us.keys() - set(names):
             raise TilewaveError(f"this model needs a newer tilewave: unknown features {sorted(unknown)}")
-        return np.asarray(features @ np.array([self.costs_us.get(name, 0.0) for name in names]))
+        return np.asarray(features @ np.array([self.cost_us(name) for name in names]))
 
     def finish_us(self, issue_us: Floats, gpu_us: Floats) -> Floats:
         """Return when each operator ends. It starts once it is issued and the one before has ended."""

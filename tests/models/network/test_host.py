@@ -23,6 +23,12 @@ def test_an_operator_starts_once_it_is_issued_and_the_gpu_is_free(pairs):
     assert HOST.finish_us(*np.array(pairs).T) == pytest.approx(expected)
 
 
+def test_a_kind_that_a_host_lacks_costs_what_an_unknown_operator_does():
+    host, names = replace(HOST, costs_us={"conv": 30.0, "copy": 0.0, "unknown": 9.0}), host_feature_names()
+    found = dict(zip(names, host.issue_us(np.eye(len(names))), strict=True))
+    assert [found[name] for name in ("conv", "copy", "fft", "fused", "conv_bias")] == [30, 0, 9, 0, 0]
+
+
 def test_the_costs_of_a_typical_host_are_found_from_totals_on_unequal_hosts():
     rng, networks = np.random.default_rng(0), []
     for index in range(300):
