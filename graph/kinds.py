@@ -49,6 +49,8 @@ class Kind(NamedTuple):
 
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# What follows the two matmuls of an LSTM or GRU cell on CUDA: one kernel for all the gates.
+CELLS = tuple(f"_thnn_fused_{name}" for name in "lstm_cell gru_cell lstm_cell_backward_impl gru_cell_backward".split())
 PADS = tuple(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3))
 # Elementwise operators, from the least arithmetic for each element to the most.
 ELEMENTWISE_BY_COST = (
@@ -89,7 +91,8 @@ KINDS = {kind.name: kind for kind in (
     Kind("softmax", "_softmax _log_softmax", "softmax", block_per_row=True, contiguous_output=True),
     Kind("pool", """avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices _adaptive_avg_pool2d
          _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d""", "pooling", contiguous_output=True),
-    Kind("elementwise", " ".join(ELEMENTWISE_BY_COST) + " glu glu_backward masked_fill", "elementwise operators"),
+    Kind("elementwise", " ".join((*ELEMENTWISE_BY_COST, *CELLS, "glu glu_backward masked_fill")),
+         "elementwise operators"),
     Kind("reduce", "mean sum amax amin max min argmax argmin any all prod var var_mean std std_mean linalg_vector_norm",
          "reductions"),
     Kind("copy", """clone copy _to_copy fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones
@@ -122,7 +125,7 @@ KINDS = {kind.name: kind for kind in (
     Kind("matmul_8bit", "_scaled_mm _int_mm", "8-bit matmuls",
          like="matmul", tensor_cores=True, gemm=True, kernel_choice=True, contiguous_output=True),
     Kind("deform_conv", "torchvision::deform_conv2d torchvision::_deform_conv2d_backward", "deformable convolutions",
-         like="conv", tensor_cores=True, gemm=True, contiguous_output=True),
+         like="conv", tensor_cores=True, tf32_flag="matmul", gemm=True, contiguous_output=True),
     Kind("fft", "_fft_r2c _fft_c2r _fft_c2c", "FFTs", Fft, like="reduce", exact_flops=True),
     Kind("linalg", """linalg_cholesky_ex cholesky_solve cholesky_inverse linalg_solve_triangular linalg_lu_factor_ex
          linalg_lu_solve _linalg_solve_ex linalg_inv_ex _linalg_det _linalg_slogdet linalg_qr _linalg_eigh

@@ -1,7 +1,7 @@
 """Gives results and gradients the memory order that they have on CUDA, where PyTorch's meta kernels say otherwise."""
 
 from ..arguments import BatchNorm, Conv, Recurrent
-from ..kinds import PADS
+from ..kinds import CELLS, PADS
 from ..op import Op
 from ..tensor import Ints, TensorSpec, contiguous_strides, elementwise_strides, packed_strides
 
@@ -10,7 +10,9 @@ _FOLLOW_INPUT = frozenset(
     upsample_nearest2d _upsample_nearest_exact2d upsample_bilinear2d upsample_bicubic2d upsample_nearest3d
     upsample_trilinear3d""".split()
 )
-_CONTIGUOUS = frozenset((*PADS, "pixel_shuffle", "pixel_unshuffle", "roll", "masked_fill", "native_dropout_backward"))
+_CONTIGUOUS = frozenset(
+    (*PADS, *CELLS, *"pixel_shuffle pixel_unshuffle roll masked_fill native_dropout_backward".split())
+)
 _LAST_INPUT_LEADS = frozenset(("threshold_backward", "leaky_relu_backward"))
 
 

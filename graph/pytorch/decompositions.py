@@ -72,6 +72,15 @@ def _by_group(left: Tensor, right: Tensor, ends: Tensor | None = None, *_: Any, 
     return result
 
 
+def _cell_gradient(overload: Any, biases: int, *args: Any) -> Any:
+    """Compute the gradients of a recurrent cell's gates, which come first, and sum each over the batch for a bias."""
+    *operands, has_bias = args
+    if not has_bias:
+        return NotImplemented
+    grads = overload(*operands, False)[:-biases]
+    return *grads, *(gates.sum(0) for gates in grads[:biases])
+
+
 def _as_composed(overload: Any, *args: Any, **kwargs: Any) -> Any:
     """Run PyTorch's own definition of an operator in terms of others, which every device shares."""
     keys = torch._C.DispatchKey.CompositeExplicitAutograd, torch._C.DispatchKey.CompositeExplicitAutogradNonFunctional
@@ -100,6 +109,10 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.slice_backward.default: functools.partial(_view_gradient, aten.slice.Tensor),
     aten.select_backward.default: functools.partial(_view_gradient, aten.select.int),
     aten.diagonal_backward.default: functools.partial(_view_gradient, aten.diagonal.default),
+    **{
+        cell.default: functools.partial(_cell_gradient, cell.default, biases)
+        for cell, biases in ((aten._thnn_fused_lstm_cell_backward_impl, 1), (aten._thnn_fused_gru_cell_backward, 2))
+    },
     aten.binary_cross_entropy.default: functools.partial(_loss, aten.binary_cross_entropy.default, 3),
     **{
         loss.default: functools.partial(_loss, loss.default, 2)

@@ -64,6 +64,17 @@ def _packed_recurrent(
     return output.flatten(0, 1)[: len(tokens)], *finals
 
 
+def _cell(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an LSTM or GRU cell as CUDA does: two matmuls, and one kernel for the biases and the gates."""
+    name = func.__name__.partition(".")[0]
+    source, state, w_ih, w_hh, *biases = in_schema_order(getattr(aten, name).default, tuple(args), kwargs)
+    states = tensors_in([state])
+    if not source.is_meta or any(each.shape != (len(source), w_hh.shape[1]) for each in states):
+        return func(*args, **kwargs)
+    results = getattr(aten, f"_thnn_fused_{name}")(source @ w_ih.t(), states[0] @ w_hh.t(), states[-1], *biases)
+    return results[:2] if name == "lstm_cell" else results[0]
+
+
 def _split_heads(recorder: Recorder, func: Any, args: Any, kwargs: Any) -> Any:
     """Record the step of the attention fast path that splits the heads, which has no meta kernel."""
     (batch, tokens, width), heads = args[0].shape, args[2]
@@ -87,6 +98,7 @@ FUSED_OPERATORS: dict[Any, Callable[[Recorder, Any, Any, Any], Any]] = {
         "group_norm": _group_norm,
         "_transform_bias_rescale_qkv": _split_heads,
         **dict.fromkeys(RECURRENT, _recurrent),
+        **dict.fromkeys(("lstm_cell", "gru_cell"), _cell),
     }.items()
     for form in _forms(name)
 }

@@ -37,6 +37,21 @@ def _weight_norm(weight: Tensor, scale: Tensor, dim: int = 0) -> tuple[Tensor, T
     return result, norms.float() if norms.dtype == torch.float16 else norms
 
 
+def _lstm_cell(input_gates: Tensor, hidden_gates: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """Return the next two states, and the gates for the gradient. PyTorch's meta kernel fails without biases."""
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (state, state, input_gates))
+
+
+def _gru_cell(input_gates: Tensor, hidden_gates: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """Return the next state, and the five values of each of its elements that the gradient needs."""
+    return state.new_empty(state.shape), state.new_empty(len(state), 5 * state.shape[1])
+
+
+def _gru_cell_backward(grad: Tensor, kept: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    gates = [grad.new_empty(len(grad), 3 * grad.shape[1]) for _ in range(2)]
+    return *gates, grad.new_empty(grad.shape), None, None
+
+
 META_KERNELS: dict[Any, Any] = {
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._grouped_mm.default: _grouped_mm,
@@ -58,6 +73,9 @@ META_KERNELS: dict[Any, Any] = {
         lambda _, source, scale, zero_point, *__: tuple(map(torch.empty_like, (source, scale, zero_point))),
     ),
     aten._weight_norm_interface.default: _weight_norm,
+    aten._thnn_fused_lstm_cell.default: _lstm_cell,
+    aten._thnn_fused_gru_cell.default: _gru_cell,
+    aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     aten.histc.default: lambda source, bins=100, *_, **__: source.new_empty(bins),
     **dict.fromkeys(
         (aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor),

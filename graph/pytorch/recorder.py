@@ -216,12 +216,13 @@ class Recorder(ThreadMode):
     def _launch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs: list[torch.Tensor] = []
         described = self.describe(in_schema_order(func, args, kwargs), inputs)
-        tf32 = self.settings.allows_tf32(func.__name__)
+        name = op_name(func)
+        tf32 = self.settings.allows_tf32(name)
         # 1, 1.0 and True are equal as keys, but promote differently.
         key = func, described, tuple(map(type, described)), tf32, torch.get_default_dtype()
         if func._schema.is_mutable:
             result = self._mutated(func, args, kwargs)
-            op = self.op(op_name(func), described, tuple(map(spec_of, tensors_in(result))))
+            op = self.op(name, described, tuple(map(spec_of, tensors_in(result))))
         else:
             known = _memo.get(key)
             if known is None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..arguments import BatchNorm, Cat, Conv, GroupNorm, LayerNorm
-from ..kinds import PADS
+from ..kinds import CELLS, PADS
 from ..op import Op
 from ..operators.reductions import reduced_dims
 from .ties import FIXED, Size, Ties, scaled, summed
@@ -163,7 +163,7 @@ _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys("clone copy _to_copy fill zero zeros_like ones_like full_like flip roll".split(), _elementwise),
     **dict.fromkeys(PADS, _spatial),
     "constant_pad_nd": _constant_pad,
-    "glu": unfollowed,
+    **dict.fromkeys(("glu", *CELLS), unfollowed),
 }
 
 

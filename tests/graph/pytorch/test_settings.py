@@ -55,6 +55,13 @@ def test_tf32_belongs_to_how_the_model_stands(name):
     assert uses_tf32(layer, (4, 8)) == [True] and uses_tf32(layer, (4, 8), precision="fp32") == [False]
 
 
+def test_a_deformable_convolution_follows_the_switch_of_matmuls():
+    layer = pytest.importorskip("torchvision.ops").DeformConv2d(18, 4, 3, padding=1)
+    model = Call(lambda m, x: m.layer(x, x), layer=layer)
+    found = [uses_tf32(model, (2, 18, 8, 8), precision=name) for name in ("fp32", "tf32", "fp32")]
+    assert found == [[False], [True], [False]]
+
+
 def test_convolutions_and_recurrent_layers_have_their_own_switches():
     model = Call(lambda m, x: m.rnn(m.conv(x)), conv=nn.Conv1d(4, 4, 1), rnn=nn.GRU(8, 8))
     assert uses_tf32(model, (2, 4, 8)) == [True, True]
