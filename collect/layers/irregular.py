@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from . import draws
 from .setting import Setting, meta
 
+_MAX_RESIZE = 4  # The factor of an antialiased resize. Far beyond it, a 16-bit gradient takes seconds.
+
 
 def sort(rng: random.Random, setting: Setting) -> Any:
     width = draws.width(rng, 4, 300) if rng.random() < 0.35 else draws.width(rng, 100, 500_000)
@@ -60,7 +62,8 @@ def sample(rng: random.Random, setting: Setting) -> Any:
         mode = draws.weighted(rng, {"bilinear": 8, "nearest": 1, "bicubic": 1})
         return F.grid_sample(x, meta(x.dtype, len(x), *size_2d, 2), mode, align_corners=False)
     if form == 5:
-        return F.interpolate(x, draws.side(rng), mode=rng.choice(("bilinear", "bicubic")), antialias=True)
+        size = min(max(draws.side(rng), math.ceil(side / _MAX_RESIZE)), side * _MAX_RESIZE)
+        return F.interpolate(x, size, mode=rng.choice(("bilinear", "bicubic")), antialias=True)
     table = setting.tensor(draws.log_uniform(rng, 100, 2_000_000), draws.width(rng, 8, 512))
     ids = meta(torch.int64, draws.log_uniform(rng, 8, 32_768), draws.log_uniform(rng, 1, 200))
     return F.embedding_bag(ids, table, mode=rng.choice(("sum", "mean")))

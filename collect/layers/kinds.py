@@ -64,6 +64,15 @@ def _distance_macs(op: Op) -> int:
     return pairs * (20_000 + 100 * op.inputs[op.backward].shape[-1])  # A whole block computes each.
 
 
+def _resize_gradient_macs(op: Op) -> int:
+    """Count the atomic additions of an antialiased resize's gradient, times the threads that contend for each."""
+    if not op.base_name.endswith("_aa_backward"):
+        return 0
+    grad, result = op.inputs[0], op.outputs[0]
+    additions = max(grad.numel, result.numel) * (16 if "bicubic" in op.name else 4)
+    return additions * max(grad.numel // result.numel, 1) * (5000 if result.item_bytes == 2 else 4)
+
+
 def _uses_batch_statistics(op: Op) -> bool:
     return BatchNorm.of(op).training
 
@@ -122,7 +131,7 @@ SAMPLING = {
     "ctc": Sampling(
         indexed.ctc, (0, 0.3), only_in_training=lambda _: True, launches=lambda op: op.inputs[op.backward].shape[0] // 2
     ),
-    "sample_backward": Sampling(irregular.resample, (0.2, 0.7), bytes_per_us=2e6 / 16),
+    "sample_backward": Sampling(irregular.resample, (0.2, 0.7), bytes_per_us=2e6 / 16, macs=_resize_gradient_macs),
     "optimizer": Sampling(only_in_training=lambda _: True, bytes_per_us=2e6 / 6),
     **dict.fromkeys(
         ("cudnn_forward", "cudnn_backward_data", "cudnn_backward_filter"),

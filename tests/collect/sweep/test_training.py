@@ -7,9 +7,11 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tilewave import TilewaveError, trace
 from tilewave.collect.gpu.timers import Timer
+from tilewave.collect.layers import irregular
 from tilewave.collect.layers.kinds import layer_draws
 from tilewave.collect.layers.setting import Setting
 from tilewave.collect.plan.cost import rough_us, touched_bytes
@@ -102,3 +104,30 @@ def test_a_step_that_adds_up_gradients_by_index_is_not_taken_for_the_real_networ
     ids = torch.zeros(4, 8, dtype=torch.int64)
     cases = (Table(9, 3), True), (Table(9, 3), False), (torch.nn.Embedding(9, 3), True)
     assert [is_faithful(trace(model, ids, train=train)) for model, train in cases] == [False, True, True]
+
+
+def test_antialiased_resizes_are_drawn_at_factors_of_at_most_four():
+    setting = Setting("fp16", "nchw")
+    ops = [op for seed in range(80) for op in drawn(irregular.sample, seed, setting) if op.base_name.endswith("_aa")]
+    factors = [op.outputs[0].shape[-1] / op.inputs[0].shape[-1] for op in ops]
+    assert len(factors) > 4 and all(1 / 4 <= factor <= 4 for factor in factors)
+
+
+def drawn(draw, seed, setting):
+    return setting.ops(lambda: draw(random.Random(seed), setting))
+
+
+@pytest.mark.parametrize(
+    ("precision", "shape", "size", "mode", "measured_us"),
+    [  # On an H200.
+        ("fp16", (248, 10, 2, 2), 77, "bilinear", 8_180_000),
+        ("fp16", (32, 64, 28, 28), 184, "bicubic", 947_000),
+        ("bf16", (8, 160, 14, 14), 56, "bilinear", 4122),
+        ("fp32", (8, 320, 3, 3), 56, "bilinear", 2326),
+    ],
+)
+def test_the_gradient_of_an_antialiased_resize_is_known_to_be_slow(precision, shape, size, mode, measured_us):
+    setting = Setting(precision, "nchw", train=True)
+    ops = setting.ops(lambda: F.interpolate(setting.tensor(*shape), size, mode=mode, antialias=True))
+    [gradient] = [op for op in ops if op.kind == "sample_backward"]
+    assert measured_us / 5 < rough_us(gradient) < measured_us * 5
