@@ -16,7 +16,7 @@ from .kernels import Kernel
 from .scaling import Rates
 
 Bound = Literal["launch", "compute", "memory", "occupancy"]
-Unit = Literal["fp32", "tf32", "fp16"]
+Unit = Literal["fp32", "tf32", "fp16", "8bit"]
 
 BUSY_ENOUGH = 0.7  # With less of the SMs' time in use, the blocks are the limit,
 _FULL_MEMORY = 0.5  # unless they still draw this share of the bandwidth, which takes fewer than all SMs.
@@ -37,9 +37,7 @@ class Diagnosis(NamedTuple):
     launch_us: float  # Its launch floor, with the rest of its time: the graph's launch, or the wait for the host.
     flops: float
     moved_bytes: float
-    unit: (
-        Unit | None
-    )  # None for float64, whose peak is not known. 8-bit operands run on the 16-bit unit, twice as fast.
+    unit: Unit | None  # None for float64, whose peak is not known.
     share_of_peak: float | None
     busy: float  # The share of the SMs' time that its blocks use. It is estimated if `tiles` is None.
     tile: tuple[int, int] | None
@@ -56,8 +54,7 @@ def diagnose(op: Op, us: float, gpu_us: float, kernel: Kernel | None, gpu: Gpu, 
     """Find what limits an operator, given its whole time `us` and the time of its kernels `gpu_us`."""
     row, kind = _describe(op), op.traits
     flops, moved_bytes, unit = _flops(kind, row), row["in_bytes"] + row["out_bytes"], _unit(kind, row)
-    gain = float(hardware.eight_bit_gain(row["item_bytes"])) if unit == "fp16" else 1
-    compute_us, memory_us = flops / (gain * peaks.flops(unit or "fp32")), moved_bytes / peaks.memory_bytes
+    compute_us, memory_us = flops / peak_flops(peaks, unit or "fp32"), moved_bytes / peaks.memory_bytes
     launch_us = min(floor_launches(op, kernel) / peaks.launches, gpu_us) + max(us - gpu_us, 0)
     tile = tile_of(kernel) if kernel else None
     tiles = waves = occupancy = None
@@ -76,6 +73,11 @@ def diagnose(op: Op, us: float, gpu_us: float, kernel: Kernel | None, gpu: Gpu, 
     return Diagnosis(
         bound, gpu_us, launch_us, flops, moved_bytes, unit, share, busy, tile, tiles, waves, occupancy, kernel
     )
+
+
+def peak_flops(peaks: Rates, unit: Unit) -> float:
+    """Return the FLOPs that a unit does in a microsecond. The 8-bit rate follows from the 16-bit one."""
+    return peaks.fp16_flops * float(hardware.eight_bit_gain(1)) if unit == "8bit" else peaks.flops(unit)
 
 
 def busy_share(tiles: int, sm_count: int) -> float:
@@ -145,4 +147,6 @@ def _unit(kind: Kind, row: Row) -> Unit | None:
         return None
     if not kind.tensor_cores or row.get("depthwise"):
         return "fp32"
-    return "fp16" if row["item_bytes"] <= 2 else "tf32" if row["tf32"] else "fp32"
+    if row["item_bytes"] == 1:
+        return "8bit"
+    return "fp16" if row["item_bytes"] == 2 else "tf32" if row["tf32"] else "fp32"

@@ -14,6 +14,7 @@ from ..collect.timing.bench import Bench, plain_calls_us
 from ..datasets.gpus.cards import find_card, same_name
 from ..errors import TilewaveError, first_line
 from ..graph.config import RunConfig
+from ..graph.pytorch.eight_bits import NO_CUBLAS_KERNEL
 from ..graph.pytorch.fold_modules import folded_copy
 from ..graph.pytorch.run import Traced
 from ..graph.pytorch.tf32 import tf32_restored
@@ -86,6 +87,14 @@ def folded_to_run(model: nn.Module, traced: Traced) -> tuple[nn.Module, RunConfi
     return folded_copy(model, traced), config
 
 
+def failure_text(error: Exception, config: RunConfig) -> str:
+    """Say in one line why a run on the device failed."""
+    text = first_line(compiler_cause(error))
+    if config.arithmetic.linear and NO_CUBLAS_KERNEL in text:
+        return f"cuBLAS has no {config.precision} kernel for the sizes of a linear layer. Try another batch, or bf16"
+    return text
+
+
 def measure(model: nn.Module, inputs: Any, config: RunConfig, rig: Rig) -> Comparison:
     """Time a network under a CUDA graph and as a plain call, and predict both."""
     hardware, predictor = rig
@@ -106,7 +115,7 @@ def measure(model: nn.Module, inputs: Any, config: RunConfig, rig: Rig) -> Compa
             row = min((bench.time(prepared) for _ in range(_ROUNDS)), key=lambda row: row["graph_us"])
             [eager_us] = plain_calls_us([prepared], bench.timer)
     except RuntimeError as error:
-        raise TilewaveError(f"cannot time the model on {device}: {first_line(compiler_cause(error))}") from error
+        raise TilewaveError(f"cannot time the model on {device}: {failure_text(error, config)}") from error
     peak_mib = row["peak_bytes"] and row["peak_bytes"] / 2**20
     times = row["graph_us"] / 1e3, row["spread"], eager_us / 1e3, peak_mib
     gpu = predictor.gpu if predictor else None

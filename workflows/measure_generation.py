@@ -6,15 +6,14 @@ from typing import NamedTuple
 import torch
 
 from ..collect.gpu.timers import timer_for
-from ..collect.runnable.networks import compiler_cause
 from ..collect.timing.generation import GenerationBench, GenerationTiming
-from ..errors import TilewaveError, first_line
+from ..errors import TilewaveError
 from ..graph.config import RunConfig
 from ..graph.files.huggingface.decoding import LanguageModel
 from ..graph.pytorch.tf32 import tf32_restored
 from ..predictor.generation.job import GenerationJob
 from ..predictor.generation.result import Generation
-from .measure import Rig, mismatches
+from .measure import Rig, failure_text, mismatches
 
 _ROUNDS = 3
 
@@ -43,7 +42,7 @@ def measure_generation(model: LanguageModel, job: GenerationJob, config: RunConf
             bench = GenerationBench(model, job.batch, job.prompt, job.cache, config, timer_for(hardware.torch))
             cold, *runs = (bench.time(job.new) for _ in range(1 + _ROUNDS))
     except (RuntimeError, ValueError) as error:
-        raise TilewaveError(f"cannot time the generation on {device}: {first_line(compiler_cause(error))}") from error
+        raise TilewaveError(f"cannot time the generation on {device}: {failure_text(error, config)}") from error
     median = sorted(runs, key=lambda run: run.total_ms)[_ROUNDS // 2]
     warnings = list(predicted.warnings if predicted else ()) + mismatches(predictor, hardware)
     gpu = predictor.gpu if predictor else None

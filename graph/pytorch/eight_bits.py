@@ -16,6 +16,7 @@ _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _INT8_MIN, _INT8_MAX = -128, 127
 _MIN_INT8_SCALE = torch.finfo(torch.float32).eps
 _MIN_INT8_ROWS = 17  # CUDA's `_int_mm` refuses fewer.
+NO_CUBLAS_KERNEL = "CUBLAS_STATUS_NOT_SUPPORTED"  # In the error for sizes that only a real GPU refuses.
 
 
 def quantise_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -55,9 +56,13 @@ def _int8_product(left: Tensor, right: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         return torch._int_mm(left, right)
     right = right.contiguous()
-    if left.shape[0] < _MIN_INT8_ROWS:
-        return (left.float() @ right.float()).int()
-    return torch._int_mm(left, right)
+    try:
+        if left.shape[0] >= _MIN_INT8_ROWS:
+            return torch._int_mm(left, right)
+    except RuntimeError as error:
+        if NO_CUBLAS_KERNEL not in str(error):
+            raise
+    return (left.float() @ right.float()).int()
 
 
 class QuantisedWeight(Tensor):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...features.bounds import Bound
+from ...features.bounds import Bound, Unit, peak_flops
 from ...graph.kinds import forward_kind, traits_of
 from ...models.gpu_profile import GpuProfile
 from ..results.prediction import Layer
@@ -13,7 +13,7 @@ from .grouping import grouped, times_us, total_us
 _MIN_SHARE = 0.05  # Of the time, for a bound to be a bottleneck.
 _FAR_BELOW = 0.3  # Of a peak. Such kernels do not saturate the GPU, whichever roof is nearer.
 _WORTH_A_NOTE = 0.25  # Of a bottleneck's time.
-UNIT_NAMES = {"fp32": "FP32", "tf32": "TF32", "fp16": "16-bit"}
+UNIT_NAMES: dict[Unit, str] = {"8bit": "8-bit", "fp16": "16-bit", "tf32": "TF32", "fp32": "FP32"}
 
 
 class Bottleneck(NamedTuple):
@@ -75,7 +75,7 @@ def _compute(layers: Sequence[Layer], profile: GpuProfile) -> list[str]:
     speed = f"{which if len(own) == len(layers) else 'The costliest run'} at {figure(rate / 1e6)} TFLOP/s"
     if unit is None:
         return [start, f"{speed} in 64 bits, whose peak is not known."]
-    peak = profile.peaks.flops(unit)
+    peak = peak_flops(profile.peaks, unit)
     reached = f"{percent(rate / peak)} of" if rate <= peak else "which reaches"
     sentences = [start, f"{speed}, {reached} the {UNIT_NAMES[unit]} peak of {figure(peak / 1e6)}."]
     if unit == "fp32" and profile.peaks.tf32_flops > 1.5 * peak:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....features.bounds import Unit
+from ....features.bounds import peak_flops
 from ....features.scaling import Rates
 from ...results.kernel_labels import operator_label
 from ...results.wording import clipped, figure
@@ -72,8 +72,7 @@ class Roofline:
         found = [group.layer.diagnosis for group in groups]
         intensities = [own.flops / own.moved_bytes for own in found]
         rates = [own.flops / own.gpu_us / 1e6 for own in found]  # In TFLOP/s, as are the roofs.
-        units: list[Unit] = ["fp16", "tf32", "fp32"]
-        roofs = {peaks.flops(unit) / 1e6: unit for unit in units if any(own.unit == unit for own in found)}
+        roofs = {peak_flops(peaks, unit) / 1e6: unit for unit in UNIT_NAMES if any(own.unit == unit for own in found)}
         roofs = roofs or {peaks.fp32_flops / 1e6: "fp32"}
         top, slope = max(roofs), peaks.memory_bytes / 1e6
         ridge, left = top / slope, min(min(intensities), min(roofs) / slope / 10) / 2

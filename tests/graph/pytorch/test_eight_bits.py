@@ -15,7 +15,10 @@ from tilewave import TilewaveError
 from tilewave.collect.runnable.networks import bind_network
 from tilewave.graph.config import RunConfig
 from tilewave.graph.pytorch.convert import spec_of
-from tilewave.graph.pytorch.eight_bits import quantise_rows
+from tilewave.graph.pytorch.eight_bits import QuantisedWeight, quantise_rows
+from tilewave.predictor.explain.explanation import explain
+from tilewave.predictor.results.wording import figure
+from tilewave.workflows.measure import measure, rig_for
 
 CPU = torch.device("cpu")
 PRODUCTS = {"fp8": "_scaled_mm", "int8": "_int_mm"}
@@ -211,3 +214,32 @@ def test_a_card_refuses_the_format_that_it_lacks():
         ampere.predict(tilewave.trace(mlp(), (32, 64), precision="fp8"))
     with pytest.raises(TilewaveError, match="no tensor cores for int8"):
         volta.predict(mlp(), (32, 64), precision="int8")
+
+
+def refuse(*_, **__):
+    raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED when calling cublasLtMatmul")
+
+
+def test_an_int8_product_that_cublas_refuses_runs_in_float32(monkeypatch):
+    x, weight = torch.randn(24, 64), QuantisedWeight(*quantise_rows(torch.randn(32, 64), torch.int8))
+    expected = F.linear(x, weight)
+    monkeypatch.setattr(torch, "_int_mm", refuse)
+    assert torch.equal(F.linear(x, weight), expected)
+
+
+def test_measuring_says_when_cublas_has_no_fp8_kernel(monkeypatch):
+    real = torch._scaled_mm
+    monkeypatch.setattr(
+        torch, "_scaled_mm", lambda x, *rest, **named: (real if x.is_meta else refuse)(x, *rest, **named)
+    )
+    with pytest.raises(TilewaveError, match="no fp8 kernel for the sizes of a linear layer"):
+        measure(mlp(), (16, 64), RunConfig("fp8"), rig_for("cpu", None, None))
+
+
+@both
+def test_an_explanation_names_the_peak_of_eight_bits(predictor, precision):
+    with torch.device("meta"):
+        layer = nn.Linear(8192, 8192)
+    found = explain(predictor, layer, (8192, 8192), precision=precision)
+    [text] = [own.text for own, _ in found.findings if own.bound == "compute"]
+    assert f"the 8-bit peak of {figure(2 * predictor.profile.peaks.fp16_flops / 1e6)}" in text
