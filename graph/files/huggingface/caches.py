@@ -52,6 +52,8 @@ def at_length(cache: Any, tokens: int) -> Any:
     for layer in layers_of(cache):
         state = vars(layer)
         state |= {name: tokens for name in _COUNTERS if isinstance(state.get(name), int)}
+        if isinstance(state.get("cumulative_length"), Tensor):  # With a value, which a model such as OPT reads.
+            state["cumulative_length"] = torch.tensor(tokens)
         if "max_cache_len" in state:  # A static layer has its full size from the start.
             continue
         kept = min(tokens, layer.sliding_window - 1) if getattr(layer, "is_sliding", False) else tokens
@@ -61,13 +63,6 @@ def at_length(cache: Any, tokens: int) -> Any:
                 shape[axis] = kept
                 state[name] = tensor.new_empty(shape)
     return cache
-
-
-def count_on_host(cache: Any, tokens: int) -> None:
-    """Give the counters of a traced static cache their value, which a copy on a real device then keeps."""
-    for layer in layers_of(cache):
-        if isinstance(getattr(layer, "cumulative_length", None), Tensor):
-            layer.cumulative_length = torch.tensor(tokens)
 
 
 def take_back(layer: Any, keys: Tensor, values: Tensor) -> None:

@@ -155,7 +155,6 @@ class LanguageModel:
         """
         start = self.prefill(self.prompt_inputs(batch, prompt)[0], tokens + 1 if static else None, RunConfig("bf16"))
         cache = caches.at_length(start.state.cache, tokens)
-        caches.count_on_host(cache, tokens)
         return _RepeatedDecode(_for_decoding(self.runnable()), cache, start.state.encoded)
 
     def runnable(self) -> Any:

@@ -65,8 +65,16 @@ def test_a_resized_cache_decodes_as_a_filled_one(kind, capacity):
     model, config = LanguageModel(config_of(kind)), RunConfig(mode="eager")
     short, long = (model.prefill(model.prompt_inputs(2, length)[0], capacity, config).state for length in (5, 20))
     resized = caches.at_length(short.cache, 20)
-    assert [t.shape for t in caches.tensors_of(resized)] == [t.shape for t in caches.tensors_of(long.cache)]
+    shapes = [[t.shape for t in caches.tensors_of(cache) if t.dim()] for cache in (resized, long.cache)]
+    assert shapes[0] == shapes[1]
     assert resized.get_mask_sizes(1, 0) == long.cache.get_mask_sizes(1, 0)
+
+
+def test_a_model_that_reads_the_length_of_a_static_cache_gets_it(predictor):
+    config = transformers.OPTConfig(**SMALL, num_attention_heads=4, ffn_dim=128)
+    found = predictor.predict_generation(config, batch=2, prompt=8, new=5, cache="static")
+    assert [layer.op.inputs[0].shape for layer in found.last_step.layers if layer.op.base_name == "cumsum"] == [(2, 12)]
+    assert "unknown_values" not in [notice.code for notice in found.notices]
 
 
 @pytest.mark.parametrize("window", [None, 1500])
