@@ -118,8 +118,8 @@ def test_writing_one_token_into_a_cache_takes_microseconds():
 
 
 def test_a_guess_says_that_it_counted_arithmetic():
-    [warning] = predictor_for("h200").predict([partial(Apply, torch.linalg.inv)], (512, 512)).warnings
-    assert warning.startswith("no model for linalg_inv_ex: estimated from arithmetic and memory traffic")
+    [warning] = predictor_for("h200").predict([partial(Apply, torch.linalg.matrix_exp)], (512, 512)).warnings
+    assert warning.startswith("no model for linalg_matrix_exp: estimated from arithmetic and memory traffic")
 
 
 def test_a_wide_interval_names_the_least_certain_operator():
