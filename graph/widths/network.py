@@ -101,7 +101,10 @@ class ResizableNetwork:
         written = {buffer for index in group.uses for buffer in nodes[index].writes}
         outputs = tuple(written & {*read_outside, *self.graph.outputs})
         own_calls = (self.calls[index].op for index in group.uses if index in self.calls)
-        around = Surroundings(channels_last=any(op.outputs[0].suggests_channels_last for op in own_calls))
+        around = Surroundings(
+            channels_last=any(op.outputs[0].suggests_channels_last for op in own_calls),
+            convolution_follows=any(node.op.kind == "conv" for node in nodes[max(group.uses) + 1 :]),
+        )
         used = [(nodes[index], group.uses[index]) for index in sorted(group.uses)]
 
         def part(change: int) -> Graph:

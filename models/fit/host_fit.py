@@ -80,7 +80,7 @@ def adapt_host(typical: HostModel, networks: Sequence[PlainCall]) -> HostModel:
         return [math.log(net.predicted_us(scaled(*guess)) / net.eager_us) for net in networks]
 
     start = scaled(*least_squares(errors, [0, 0.1], bounds=([-3, 0], [3, 100]), loss="soft_l1", f_scale=0.05).x)
-    prior = [*(start.costs_us.get(name, 0.0) for name in host_feature_names()), start.gap_us, start.fixed_us]
+    prior = [*(start.cost_us(name) for name in host_feature_names()), start.gap_us, start.fixed_us]
     host = _fit(networks, np.array(prior), np.ones(len(prior)) * _CALIBRATION_PULL)
     return replace(host, spread=max(host.spread, _MIN_SPREAD))
 

@@ -11,7 +11,7 @@ from ...graph.op import kind_in_json
 MIN_ROWS = 10  # A kind with fewer gets no model, and is guessed.
 # The kind of operator behind each name that `learned_as` gives. Fused kernels are learned from compiled networks.
 LEARNED_KINDS = {kind: kind for kind in KINDS if kind != "fused"}
-LEARNED_KINDS |= {"matmul_backward": "matmul", "batch_norm_training": "batch_norm"}
+LEARNED_KINDS |= {"matmul_backward": "matmul", "matmul_complex": "matmul", "batch_norm_training": "batch_norm"}
 
 
 def checked_kinds(names: Iterable[str]) -> list[str]:

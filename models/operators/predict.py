@@ -14,7 +14,7 @@ from ...features.hardware import Floats
 from ...features.kernels import Kernel
 from ...features.scaling import Rates
 from ...features.table import Columns, estimate_us, feature_table
-from ...graph.arguments import Attention, BatchNorm, Conv
+from ...graph.arguments import BatchNorm, Conv
 from ...graph.op import Op
 from ...graph.passes.cudnn_benchmark import is_benchmarked
 from .kind_model import Estimates, KindModel
@@ -23,7 +23,6 @@ Basis = Literal["learned", "extrapolated", "guessed"]
 _NO_KERNEL = Kernel("")
 _GUESS_FACTOR = 2.0  # Rare operators seldom reach the estimate's two thirds of the memory's bandwidth.
 _FAR_BELOW = 1.1  # The floor over an estimate.
-_LONG_CACHE = 256  # Keys, of which one more changes the work by under half a percent.
 
 
 class OperatorTime(NamedTuple):
@@ -48,8 +47,10 @@ def updates_statistics(op: Op) -> bool:
 
 
 def learned_as(op: Op) -> str:
-    """Return the name of an operator's model: its kind, except for two uses in training that run other kernels."""
+    """Return the name of an operator's model: its kind, except for three uses that run other kernels."""
     kind = op.kind
+    if kind == "matmul" and op.outputs[0].dtype.startswith("complex"):
+        return "matmul_complex"
     if kind == "matmul" and op.backward:
         return "matmul_backward"
     return "batch_norm_training" if kind == "batch_norm" and updates_statistics(op) else kind
@@ -58,29 +59,6 @@ def learned_as(op: Op) -> str:
 def kind_among(kinds: Mapping[str, KindModel], op: Op) -> str:
     """Return the name of an operator's model among these, or its plain kind if they lack a special one."""
     return name if (name := learned_as(op)) in kinds else op.kind
-
-
-def _as_run(op: Op) -> Op:
-    """Return the operator that stands for all those which run alike, so that they share a prediction."""
-    if op.kind == "conv":
-        return _without_height(op)
-    if op.kind == "attention":
-        return _with_odd_keys(op)
-    return op
-
-
-def _with_odd_keys(op: Op) -> Op:
-    """Round the number of keys up to an odd one, if this is a decoding step's attention in 16 bits without a mask.
-
-    cuDNN runs odd and even lengths alike. But nearly all measured calls have odd ones, so for even ones the bundled
-    model expects another kernel, and up to four times the time.
-    """
-    call = Attention.of(op)
-    decodes = call.query.shape[-2] == 1 and call.key.shape[-2] >= _LONG_CACHE
-    if not decodes or call.query.item_bytes != 2 or call.attn_mask is not None:
-        return op
-    key, value = (t._replace(shape=(*t.shape[:-2], t.shape[-2] | 1, t.shape[-1])) for t in (call.key, call.value))
-    return op.with_args(key=key, value=value)
 
 
 def _without_height(op: Op) -> Op:
@@ -108,7 +86,8 @@ def columns_for(model: KindModel | None, ops: Sequence[Op], gpu: Gpu) -> Columns
     flagged = np.array(list(map(is_benchmarked, ops)), np.float64)
     if flagged.any() and not (model and model.cudnn_benchmark):
         raise TilewaveError("this GPU's model has seen no timings with cudnn.benchmark. Try tilewave measure --options")
-    return feature_table(list(map(_as_run, ops)), gpu) | {"cudnn_benchmark": flagged}
+    as_run = [_without_height(op) if op.kind == "conv" else op for op in ops]
+    return feature_table(as_run, gpu) | {"cudnn_benchmark": flagged}
 
 
 def _guesses(columns: Columns, least: Floors) -> Estimates:
@@ -118,12 +97,12 @@ def _guesses(columns: Columns, least: Floors) -> Estimates:
         us = _GUESS_FACTOR * estimate_us(columns["steps"], 0, _share_us(columns, "memory_share"))
         us = us + least.arithmetic_us / columns["efficiency"]
     zeros = np.zeros(len(us))
-    return Estimates(us, zeros, zeros.astype(np.intp), zeros.astype(bool), zeros, zeros)
+    return Estimates(us, zeros, zeros.astype(np.intp), np.ones(len(us), bool), zeros, zeros)
 
 
 def _possible(estimates: Estimates, columns: Columns, least: Floors) -> Estimates:
     """Raise estimates to their floors. A model that is far below a floor has seen nothing like that operator."""
-    wide = columns["item_bytes"] > 4  # No model has learned the rate of float64 or of complex numbers.
+    wide = (columns["item_bytes"] > 4) & estimates.extrapolated  # Float64 or complex, at a rate that was not learned.
     us = np.maximum(estimates.us, np.maximum(least.us, wide * least.arithmetic_us / PRODUCT_EFFICIENCY))
     return estimates._replace(us=us, extrapolated=estimates.extrapolated | (us > _FAR_BELOW * estimates.us))
 

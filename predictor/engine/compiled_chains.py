@@ -22,13 +22,16 @@ class ChainCompiler:
         facts = [self._facts.get(block) or self._facts.setdefault(block, facts_of(block)) for block in chain]
         census = Census(*map(sum, zip(*[own.census for own in facts], strict=True)))
         channels_last = census.prefers_channels_last(train=False)
-        cuts = [index for index, own in enumerate(facts) if index and own.opens_apart]
+        can_cut = not any(own.is_recurrent for own in facts)
+        cuts = [index for index, own in enumerate(facts) if index and own.opens_apart and can_cut]
+        last_convolution = max([index for index, own in enumerate(facts) if own.census.convolutions], default=-1)
         orders = [1, *[facts[cut].input_order if channels_last else 1 for cut in cuts], 1]
         pieces = []
         for (start, stop), ends in zip(
             itertools.pairwise([0, *cuts, len(chain)]), itertools.pairwise(orders), strict=True
         ):
-            key = tuple(chain[start:stop]), Surroundings(not start, channels_last, chain[start].inputs, *ends)
+            around = Surroundings(not start, channels_last, chain[start].inputs, *ends, stop <= last_convolution)
+            key = tuple(chain[start:stop]), around
             if (piece := self._pieces.get(key)) is None:
                 piece = compile_blocks(*key)
                 self._pieces.put(key, piece, 2 + len(piece.graph.nodes))

@@ -15,11 +15,14 @@ class BlockFacts(NamedTuple):
     census: Census
     opens_apart: bool  # Whether no kernel can take in work of both this block and the one before.
     input_order: int  # The `inner` that it needs of its input when convolutions run channels-last.
+    is_recurrent: bool = False  # Then no block of the sequence is compiled.
 
 
 def facts_of(block: TracedBlock) -> BlockFacts:
     """A block opens apart if a library call is the first to read its input, and all else waits for a library."""
     nodes, census = block.graph.nodes, census_of([node.op for node in block.graph.nodes])
+    if any(node.op.kind == "recurrent" for node in nodes):
+        return BlockFacts(census, False, 1, is_recurrent=True)
     first = next((node for node in nodes if block.inputs[:1] == node.reads[:1]), None)
     if len(block.inputs) != 1 or first is None or is_fusible(first.op) or block.inputs[0] in block.graph.outputs:
         return BlockFacts(census, False, 1)

@@ -51,6 +51,12 @@ class Builder:
         self._reduce_in_stages(body, loop, list(results))
         return list(map(whole, results))
 
+    def reduce_windows(self, results: Sequence[Value], name: str, reads: Sequence[Read], window: int) -> None:
+        """Reduce a window of the operand for each element of the results, in a loop of its own."""
+        space = results[0].spec
+        loop = KernelLoop(space.numel, window, along_memory=False, whole_rows=False, in_order=False)
+        self.scheduler.add(Scheduled(self.call, self._body(space, name, reads, 2, window), list(results), loop))
+
     def _reduce_in_stages(self, body: Body, loop: KernelLoop, results: list[Value]) -> None:
         if not (stages := split(loop)):
             self.scheduler.add(Scheduled(self.call, body, results, loop))
@@ -59,6 +65,10 @@ class Builder:
         loads = {partial: Load(partial.spec.nbytes, 1, one_to_one=False) for partial in partials}
         self._reduce_in_stages(body, stages[0], partials)
         self._reduce_in_stages(Body(loads, {self._step("sum"): 1}), stages[1], results)
+
+    def join(self, result: Value, parts: Sequence[Value]) -> None:
+        """Complete a value whose parts were stored straight into its memory. That launches nothing."""
+        self.scheduler.add(Scheduled(self.call, Body(dict.fromkeys(parts, Load(0, BROADCAST, False)), {}), [result]))
 
     def library(self, op: Op, reads: Sequence[Read], results: Sequence[Value]) -> None:
         """Call a library, which needs its operands stored, and in its own memory order."""

@@ -28,6 +28,7 @@ class Surroundings(NamedTuple):
     input_buffers: tuple[int, ...] = ()
     input_order: int = 1  # The `inner` in which the part before has stored those,
     output_order: int = 1  # and that which the part after needs.
+    convolution_follows: bool = False
 
 
 _WHOLE = Surroundings()
@@ -42,7 +43,7 @@ def compile_graph(graph: Graph, modules: Collection[str] = ("",), around: Surrou
         graph = graph.rewritten(replaced)
         regions = _regions(graph, modules)
     calls, values = calls_of(graph, regions, dict.fromkeys(around.input_buffers, around.input_order))
-    _mark(calls, graph.phases is not None, around.channels_last)
+    _mark(calls, graph.phases is not None, around)
 
     builder = Builder()
     for call in calls:
@@ -72,8 +73,7 @@ def _break_cycles(calls: Sequence[OpCall], kernels: Sequence[Scheduled]) -> None
 
 def _regions(graph: Graph, modules: Collection[str]) -> list[int]:
     """Number each node by its compiled graph. A backward graph has the negated number of its forward graph."""
-    # In inference, a TransformerEncoderLayer runs as one C++ call, into which the compiler cannot see.
-    opaque = {LOSS, OPTIMIZER, *(node.module for node in graph.nodes if node.op.base_name == "_addmm_activation")}
+    opaque = _uncompiled_modules(graph)
     numbers = dict.fromkeys([node.module for node in graph.nodes], EAGER)
     for name in numbers:
         if not any(_is_within(name, outer) for outer in opaque):
@@ -85,20 +85,34 @@ def _regions(graph: Graph, modules: Collection[str]) -> list[int]:
     return [own and own + len(modules) * bisect.bisect(graph.waits, index) for index, own in enumerate(regions)]
 
 
+def _uncompiled_modules(graph: Graph) -> set[str]:
+    """Name the modules that run as they are, even inside a compiled one."""
+    found = {LOSS, OPTIMIZER}
+    for op, module, *_ in graph.nodes:
+        if op.base_name == "_addmm_activation":  # In inference, a TransformerEncoderLayer is one C++ call.
+            found.add(module)
+        elif op.kind == "recurrent":  # Dynamo breaks the graph here, and gives up on a whole loop that has a break.
+            found.add(".".join(itertools.takewhile(lambda part: not part.isdecimal(), module.split("."))))
+    return found
+
+
 def _is_within(module: str, outer: str) -> bool:
     return not outer or module == outer or module.startswith(outer + ".")
 
 
-def _mark(calls: Sequence[OpCall], train: bool, channels_last: bool | None) -> None:
-    """Say of each call whether it is fusible, and whether it runs channels-last."""
+def _mark(calls: Sequence[OpCall], train: bool, around: Surroundings) -> None:
+    """Say of each call whether it is fusible, whether it runs channels-last, and whether its strides are padded."""
     by_region: dict[int, list[OpCall]] = defaultdict(list)
     for call in calls:
         if call.region != EAGER:
             call.fusible = is_fusible(call.node.op)
             by_region[abs(call.region)].append(call)
+    last_convolution = {call.region: call.index for call in calls if call.node.op.traits.view is Conv}
+    for call in calls:
+        call.pads_strides = call.index > last_convolution.get(call.region, -1) and not around.convolution_follows
     for own in by_region.values():
         census = census_of([call.node.op for call in own if call.region > 0])
-        if census.prefers_channels_last(train) if channels_last is None else channels_last:
+        if census.prefers_channels_last(train) if around.channels_last is None else around.channels_last:
             for call in own:
                 op = call.node.op
                 call.channels_last = not call.fusible and op.traits.view is Conv and len(op.outputs[0].shape) == 4

@@ -1,7 +1,7 @@
 """Lowers a concatenation: as a formula that picks among its parts, or by storing each part straight into the result."""
 
 from .builder import Builder
-from .ir import BROADCAST, Body, Load, OpCall, Read, Scheduled, Value
+from .ir import OpCall, Read, Value
 from .layout import carried, wanted_inner
 
 _MAX_PICKED_PARTS = 8
@@ -18,8 +18,7 @@ def concatenation(builder: Builder, call: OpCall) -> None:
         return
     suggested = (carried(value.inner, view, result.spec) for value, view in parts if not value.body)
     result.inner = wanted_inner(result) or max(suggested, default=1) or 1
-    placed = [_place(builder, part, result) for part in parts]
-    builder.scheduler.add(Scheduled(call, Body(dict.fromkeys(placed, Load(0, BROADCAST, False)), {}), [result]))
+    builder.join(result, [_place(builder, part, result) for part in parts])
 
 
 def _can_move(value: Value, elements: int) -> bool:

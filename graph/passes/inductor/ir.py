@@ -48,6 +48,7 @@ class OpCall:
     results: list[Value]
     fusible: bool = False  # Whether Inductor writes its code, rather than call a library.
     channels_last: bool = False  # Whether it is a convolution that Inductor runs in that format.
+    pads_strides: bool = False  # Whether its buffers may have gaps, as they do unless a convolution comes after it.
 
 
 class Load(NamedTuple):

@@ -2,16 +2,16 @@
 
 import functools
 
-from ...arguments import Conv
+from ...arguments import Attention, Conv
 from ...op import Op
-from ...operators.resize import with_sizes, with_tensors
-from ...tensor import VECTOR_BYTES, TensorSpec
+from ...operators.resize import with_tensors
+from ...tensor import TensorSpec
 from .builder import Builder, whole
 from .ir import OpCall, Read, Value
 from .layout import as_channels_last
+from .padding import around_padded_strides, with_padded_sizes
 
 _POINTWISE_KINDS = ("elementwise", "copy", "random")
-_PADDED_WORK, _PADDED_INTENSITY = 2e8, 40  # Multiply-adds in all, and for each element that is moved.
 
 
 def unchanged(builder: Builder, call: OpCall) -> None:
@@ -42,13 +42,22 @@ def matmul(builder: Builder, call: OpCall) -> None:
         builder.library(*_padded(builder, op, reads), call.results)
 
 
+def _padded(builder: Builder, op: Op, reads: list[Read]) -> tuple[Op, list[Read]]:
+    op, reads = with_padded_sizes(builder, op, reads)
+    return op, around_padded_strides(builder, op, reads) if builder.call.pads_strides else reads
+
+
 def attention(builder: Builder, call: OpCall) -> None:
     """Lower an attention call. Of a formula that holds the query, key and value, each part is stored by itself."""
+    op, given = call.node.op, Attention.of(call.node.op)
     reads = [
         whole(builder.copy_of(read)) if read.value.body and read.view.numel < read.value.spec.numel else read
         for read in call.reads
     ]
-    builder.library(call.node.op, reads, call.results)
+    if given.attn_mask and given.attn_mask.dtype == "bool":  # A Triton kernel turns it into numbers to add.
+        additive = Value(TensorSpec.dense(given.attn_mask.shape, given.query.dtype))
+        op, reads[-1] = op.with_args(attn_mask=additive.spec), builder.pointwise(additive, "where", reads[-1:])
+    builder.library(op, reads, call.results)
 
 
 def _with_bias_apart(builder: Builder, op: Op, reads: list[Read], bias: Read) -> None:
@@ -56,27 +65,3 @@ def _with_bias_apart(builder: Builder, op: Op, reads: list[Read], bias: Read) ->
     product = Value(result.spec)
     builder.library(op, reads, [product])
     builder.pointwise(result, "bias", [whole(product), bias])
-
-
-def _padded(builder: Builder, op: Op, reads: list[Read]) -> tuple[Op, list[Read]]:
-    """Pad a large product whose rows are not aligned for the tensor cores' fast kernels.
-
-    Inductor times both forms. The padded one wins where the product takes much longer than the copies.
-    """
-    *_, left, right = op.inputs
-    (m, k), n, multiple = left.shape[-2:], right.shape[-1], VECTOR_BYTES // left.item_bytes
-    unaligned = any(max(tensor.strides[-2:]) % multiple for tensor in (left, right, *op.outputs))
-    tensor_cores = left.item_bytes == 2 or op.tf32
-    large = left.numel * n > _PADDED_WORK and m * n * k > _PADDED_INTENSITY * (m * k + k * n + m * n)
-    if not (unaligned and tensor_cores and large):
-        return op, reads
-
-    def aligned(tensor: TensorSpec) -> TensorSpec:
-        sizes = {dim: size + -size % multiple for dim, size in enumerate(tensor.shape) if size in (m, n, k)}
-        return with_sizes(tensor, {dim: size for dim, size in sizes.items() if dim >= len(tensor.shape) - 2})
-
-    padded = [
-        read if aligned(read.view) == read.view else builder.gather(Value(aligned(read.view)), "pad", [read], 3)
-        for read in reads
-    ]
-    return with_tensors(op, [*(read.view for read in padded), aligned(op.outputs[0])]), padded

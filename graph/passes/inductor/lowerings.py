@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from ...kinds import ELEMENTWISE_COST
+from ...kinds import CELLS, ELEMENTWISE_COST
 from ...op import Op
 from ...operators.reductions import reduced_dims
+from ...tensor import TensorSpec
 from . import library_calls, norms
 from .builder import Builder, whole
 from .concatenation import concatenation
@@ -15,6 +16,7 @@ Lowering = Callable[[Builder, OpCall], None]
 
 _MAX_UNROLLED_WINDOW = 25
 _INTERPOLATED = {"linear": 2, "cubic": 4}  # The elements that are read along each spatial dimension.
+_GRID_TAPS = 4, 1, 16  # The elements that `grid_sample` reads: bilinear, nearest and bicubic.
 
 
 def _elementwise(builder: Builder, call: OpCall) -> None:
@@ -70,6 +72,8 @@ def _window(op: Op) -> int:
 def _pool(builder: Builder, call: OpCall) -> None:
     op = call.node.op
     builder.store_if_compound(call.reads[0].value)
+    if op.base_name.startswith("max_pool") and _window(op) >= _MAX_UNROLLED_WINDOW:
+        return builder.reduce_windows(call.results, op.base_name, call.reads, _window(op))
     for result in call.results:
         builder.gather(result, op.base_name, call.reads, 4 * _window(op), _window(op))
 
@@ -106,7 +110,34 @@ def _index(builder: Builder, call: OpCall) -> None:
     builder.gather(result, call.node.op.base_name, [picked, *indices], 4)
 
 
+def _indexed_write(builder: Builder, call: OpCall) -> None:
+    """Write into a table in place, by a kernel that loops over the new values alone."""
+    (table, *indices, values), result = call.reads, call.results[0]
+    builder.store(table.value)
+    written = Value(TensorSpec.dense(values.view.shape, values.view.dtype), home=table.value)
+    builder.pointwise(written, call.node.op.base_name, [values, *indices], 4)
+    builder.store(written)
+    result.home, result.inner = table.value, table.value.inner
+    builder.join(result, [table.value, written])
+
+
+def _scan(builder: Builder, call: OpCall) -> None:
+    source, dim, *_ = call.node.op.args
+    builder.reduce(call.results, "cumsum", call.reads, {dim % len(source.shape)} if source.shape else ())
+
+
+def _grid_sample(builder: Builder, call: OpCall) -> None:
+    _, _, mode, *_ = call.node.op.args
+    builder.store_if_compound(call.reads[0].value)
+    builder.gather(call.results[0], "grid_sampler", call.reads, 20 * _GRID_TAPS[mode], _GRID_TAPS[mode])
+
+
+# By the operator's name, or else by its kind.
 LOWERINGS: dict[str, Lowering] = {
+    "cumsum.default": _scan,
+    "grid_sampler_2d.default": _grid_sample,
+    "index_copy_.default": _indexed_write,
+    "index_put_.default": _indexed_write,
     "batch_norm": norms.batch_norm,
     "layer_norm": norms.layer_norm,
     "group_norm": norms.group_norm,
@@ -133,22 +164,26 @@ _LIBRARY_CALLS: dict[str, Lowering] = {
     **dict.fromkeys(("conv", "conv_data_grad", "conv_filter_grad"), library_calls.convolution),
 }
 _FALLBACKS = frozenset(
-    """cumsum _transform_bias_rescale_qkv col2im _adaptive_avg_pool3d adaptive_max_pool3d _adaptive_avg_pool2d_grad
+    """_transform_bias_rescale_qkv col2im _adaptive_avg_pool3d adaptive_max_pool3d _adaptive_avg_pool2d_grad
     _adaptive_avg_pool3d_grad adaptive_max_pool2d_grad adaptive_max_pool3d_grad max_pool3d_with_indices_grad
     upsample_linear1d_grad upsample_bilinear2d_grad upsample_bicubic2d_grad upsample_trilinear3d_grad""".split()
-)
+).union(CELLS)
 
 
 def is_fusible(op: Op) -> bool:
     """Whether Inductor writes an operator's code itself."""
-    if op.kind not in LOWERINGS or op.base_name in _FALLBACKS:
+    if (op.kind not in LOWERINGS and op.name not in LOWERINGS) or op.base_name in _FALLBACKS:
         return False
     if any(tensor.dtype.startswith("complex") for tensor in (*op.inputs, op.outputs[0])):
         return False
-    return op.kind not in ("pool", "pool_grad") or _window(op) <= _MAX_UNROLLED_WINDOW
+    if op.base_name == "index_put":
+        *_, accumulates = op.args
+        return not accumulates
+    has_window = op.kind == "pool_grad" or (op.kind == "pool" and not op.base_name.startswith("max_pool"))
+    return not has_window or _window(op) <= _MAX_UNROLLED_WINDOW
 
 
 def lower(builder: Builder, call: OpCall) -> None:
-    builder.call = call
+    builder.call, op = call, call.node.op
     table = LOWERINGS if call.fusible else _LIBRARY_CALLS if call.region else {}
-    table.get(call.node.op.kind, library_calls.unchanged)(builder, call)
+    (table.get(op.name) or table.get(op.kind, library_calls.unchanged))(builder, call)
