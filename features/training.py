@@ -144,4 +144,5 @@ def fake_quant(op: Op) -> Row:
         "gradient": name.endswith("backward"),
         "in_bytes": sum(tensor.nbytes for tensor in op.inputs) + observes * source.nbytes,
         "steps": 1 + 3 * observes,
+        "whole_zero_points": any(tensor.dtype == "int32" for tensor in op.inputs),  # The host checks those of channels.
     }

@@ -53,7 +53,7 @@ def _linear(input: Tensor, weight: "QuantisedWeight", bias: Tensor | None = None
 
 def _int8_product(left: Tensor, right: Tensor) -> Tensor:
     """Multiply in int32. A trace never compiles, so `graph/passes/inductor/int8.py` stands for the first branch."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or type(left) is not Tensor:  # PyTorch 2.11 shows it only by its fake tensors.
         return torch._int_mm(left, right)
     right = right.contiguous()
     try:

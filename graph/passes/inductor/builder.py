@@ -28,6 +28,7 @@ class Builder:
     def __init__(self) -> None:
         self.scheduler = Scheduler()
         self._copies: dict[tuple[Value, int], Value] = {}
+        self._conversions: dict[tuple[Read, str], Value] = {}
 
     def pointwise(self, result: Value, name: str, reads: Sequence[Read], operations: int = 1) -> Read:
         """Compute each element of the result from the same element of each operand."""
@@ -90,6 +91,13 @@ class Builder:
     def copy_of(self, read: Read, name: str = "clone") -> Value:
         """Return the formula of a view's contiguous copy."""
         return self.pointwise(Value(TensorSpec.dense(read.view.shape, read.view.dtype)), name, [read]).value
+
+    def converted(self, read: Read, dtype: str) -> Value:
+        """Return a view's contiguous copy in another dtype. All who ask for it share one."""
+        if (read, dtype) not in self._conversions:
+            copy = self._conversions[read, dtype] = Value(TensorSpec.dense(read.view.shape, dtype))
+            self.pointwise(copy, "_to_copy", [read])
+        return self._conversions[read, dtype]
 
     def stored(self, value: Value, inner: int) -> Value:
         """Return the value in memory and in this order, which may take a copy."""

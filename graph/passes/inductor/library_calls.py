@@ -5,7 +5,6 @@ import functools
 from ...arguments import Attention, Conv
 from ...op import Op
 from ...operators.resize import with_tensors
-from ...tensor import TensorSpec
 from .builder import Builder, whole
 from .ir import OpCall, Read, Value
 from .layout import as_channels_last
@@ -54,9 +53,9 @@ def attention(builder: Builder, call: OpCall) -> None:
         whole(builder.copy_of(read)) if read.value.body and read.view.numel < read.value.spec.numel else read
         for read in call.reads
     ]
-    if given.attn_mask and given.attn_mask.dtype == "bool":  # A Triton kernel turns it into numbers to add.
-        additive = Value(TensorSpec.dense(given.attn_mask.shape, given.query.dtype))
-        op, reads[-1] = op.with_args(attn_mask=additive.spec), builder.pointwise(additive, "where", reads[-1:])
+    if given.attn_mask and given.attn_mask.dtype == "bool":  # One kernel turns it into numbers, for all layers.
+        reads[-1] = whole(builder.converted(reads[-1], given.query.dtype))
+        op = op.with_args(attn_mask=reads[-1].view)
     builder.library(op, reads, call.results)
 
 

@@ -1,7 +1,9 @@
 """The compiling pass must launch the kernels that Inductor does."""
 
 import json
+import math
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 import tilewave
 from tilewave.collect.sweep.recipes import draw_network, draw_step
 from tilewave.datasets import store
-from tilewave.graph.arguments import Conv, Fused
+from tilewave.graph.arguments import Attention, Conv, Fused
 from tilewave.graph.passes.inductor.compile import compile_graph
 from tilewave.graph.zoo.recipe import Recipe
 from tilewave.models.measured.kernel_match import matches
@@ -100,6 +102,69 @@ def test_a_large_unaligned_matmul_is_padded():
     *pads, product = compiled(nn.Linear(1001, 1024, bias=False), (4096, 1001), precision="fp16").nodes
     assert (len(pads), [tensor.shape for tensor in product.op.inputs]) == (2, [(4096, 1008), (1008, 1024)])
     assert launches(nn.Linear(1001, 1024, bias=False), (8, 1001), precision="fp16") == ["mm"]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "widths", "expected"),
+    [
+        (197, (384, 1152), ["addmm"]),
+        (197, (352, 1152), ["clone", "addmm"]),  # Each sample ends with a gap, which no matrix can have.
+        (197, (384, 1056), ["clone", "addmm"]),  # Each row of the result does, so it is filled with the bias first.
+        (196, (352, 1024), ["addmm"]),
+    ],
+)
+def test_gaps_in_long_strides_cost_a_matmul_a_copy(tokens, widths, expected):
+    model = nn.Sequential(nn.LayerNorm(widths[0]), nn.Linear(*widths), nn.GELU())
+    assert launches(model, (8, tokens, widths[0]), precision="bf16")[1:-1] == expected
+
+
+def test_nothing_has_gaps_before_a_convolution(predictor):
+    blocks = [partial(nn.LayerNorm, 352), partial(nn.Linear, 352, 1056), partial(nn.Conv1d, 197, 64, 1)]
+    model, options = nn.Sequential(*(block() for block in blocks)), {"precision": "bf16", "compile": True}
+    assert "clone" not in launches(model, (8, 197, 352), precision="bf16")
+    as_module, as_blocks = (predictor.predict(form, (8, 197, 352), **options).ms for form in (model, blocks))
+    assert as_blocks == pytest.approx(as_module)
+
+
+@pytest.mark.parametrize(("size", "row_length"), [(3, 1), (5, 25), (9, 81)])
+def test_a_large_max_pool_is_a_reduction(size, row_length):
+    (node,) = compiled(nn.Sequential(nn.MaxPool2d(size, 1, size // 2), nn.ReLU())).nodes
+    assert (Fused.of(node.op).rows, Fused.of(node.op).row_length) == (math.prod(IMAGES), row_length)
+
+
+def test_all_layers_share_one_conversion_of_a_boolean_mask():
+    def attend_twice(_, x):
+        mask, heads = x[:, None, :, :64] > 0, x.view(8, 4, 64, 64)
+        for _ in range(2):
+            heads = F.scaled_dot_product_attention(heads, heads, heads, mask)
+        return heads
+
+    graph = compiled(Body(attend_twice), TOKENS, precision="bf16")
+    assert [node.op.kind for node in graph.nodes] == ["fused", "attention", "attention"]
+    assert {Attention.of(node.op).attn_mask.dtype for node in graph.nodes[1:]} == {"bfloat16"}
+
+
+def test_scans_and_grid_samples_fuse_with_their_neighbours():
+    assert launches(Body(lambda _, x: x.relu().cumsum(-1) * 2), TOKENS) == ["relu+cumsum+mul"]
+    warp = Body(lambda _, x: F.grid_sample(x, x[:, :2].permute(0, 2, 3, 1), align_corners=False).relu())
+    assert launches(warp) == ["grid_sampler+relu"]
+
+
+def test_a_write_into_a_cache_loops_over_the_new_values():
+    model = Body(lambda m, x: m.cache.index_copy_(1, m.places, x.relu()).sum(-1))
+    model.register_buffer("cache", torch.empty(8, 4096, 256))
+    model.register_buffer("places", torch.arange(64))
+    write, total = compiled(model, TOKENS).nodes
+    assert Fused.of(write.op).operators == ("relu", "index_copy") and Fused.of(write.op).rows == math.prod(TOKENS)
+    assert write.writes[0] in total.reads
+
+
+def test_a_sequence_with_a_recurrent_layer_is_not_compiled():
+    front = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Tanh())
+    in_a_loop, apart = nn.Sequential(front, nn.GRU(256, 8)), Body(lambda m, x: m.rnn(m.front(x)), front=front)
+    apart.rnn = in_a_loop[1]
+    assert launches(in_a_loop, TOKENS)[:3] == ["addmm", "relu", "tanh"]
+    assert launches(apart, TOKENS)[:2] == ["mm", "bias+relu+tanh"]
 
 
 def test_many_parts_are_stored_straight_into_their_concatenation():

@@ -8,12 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewave
 from tilewave import TilewaveError
 from tilewave.collect.runnable.networks import bind_network
 from tilewave.graph.config import RunConfig
+from tilewave.graph.pytorch import eight_bits
 from tilewave.graph.pytorch.convert import spec_of
 from tilewave.graph.pytorch.eight_bits import QuantisedWeight, quantise_rows
 from tilewave.predictor.explain.explanation import explain
@@ -243,3 +245,10 @@ def test_an_explanation_names_the_peak_of_eight_bits(predictor, precision):
     found = explain(predictor, layer, (8192, 8192), precision=precision)
     [text] = [own.text for own, _ in found.findings if own.bound == "compute"]
     assert f"the 8-bit peak of {figure(2 * predictor.profile.peaks.fp16_flops / 1e6)}" in text
+
+
+def test_a_compiler_that_does_not_announce_itself_gets_no_copy_of_the_weight():
+    """PyTorch 2.11 traces a subclass's operators with fake tensors, while `is_compiling` says no."""
+    left, weight = torch.ones(32, 64, dtype=torch.int8), torch.ones(16, 64, dtype=torch.int8)
+    traced = make_fx(lambda x, w: eight_bits._int8_product(x, w.t()), tracing_mode="fake")(left, weight)
+    assert "_int_mm" in traced.code and "clone" not in traced.code
