@@ -10,7 +10,7 @@ from .access import Row, alignment
 _ACCESSES = ("in_order", "indexed", "transposed", "broadcast")
 # Operators that cost more than their bytes, by a part of their name. A norm divides and takes a root for each element.
 _COSTLY = """batch_norm layer_norm group_norm var_mean softmax _grad cat pool upsample pad index embedding rand
-    slice_scatter clone bias grid_sampler cumsum max_pool""".split()
+    slice_scatter clone bias grid_sampler cumsum max_pool atomic_add""".split()
 _OTHER_COST = 1
 
 

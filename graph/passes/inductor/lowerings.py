@@ -111,14 +111,19 @@ def _index(builder: Builder, call: OpCall) -> None:
 
 
 def _indexed_write(builder: Builder, call: OpCall) -> None:
-    """Write into a table in place, by a kernel that loops over the new values alone."""
-    (table, *indices, values), result = call.reads, call.results[0]
-    builder.store(table.value)
-    written = Value(TensorSpec.dense(values.view.shape, values.view.dtype), home=table.value)
-    builder.pointwise(written, call.node.op.base_name, [values, *indices], 4)
+    """Write or add into a table, or into its copy, by a kernel that loops over the new values alone."""
+    (source, *indices, values), result, op = call.reads, call.results[0], call.node.op
+    table = source.value if op.in_place else builder.copy_of(source)
+    builder.store(table)
+    written = Value(TensorSpec.dense(values.view.shape, values.view.dtype), home=table)
+    builder.pointwise(written, "atomic_add" if _accumulates(op) else op.base_name, [values, *indices], 4)
     builder.store(written)
-    result.home, result.inner = table.value, table.value.inner
-    builder.join(result, [table.value, written])
+    result.home, result.inner = table, table.inner
+    builder.join(result, [table, written])
+
+
+def _accumulates(op: Op) -> bool:
+    return op.base_name.endswith("_add") or (op.base_name == "index_put" and bool(op.args[-1]))
 
 
 def _scan(builder: Builder, call: OpCall) -> None:
@@ -134,10 +139,9 @@ def _grid_sample(builder: Builder, call: OpCall) -> None:
 
 # By the operator's name, or else by its kind.
 LOWERINGS: dict[str, Lowering] = {
-    "cumsum.default": _scan,
-    "grid_sampler_2d.default": _grid_sample,
-    "index_copy_.default": _indexed_write,
-    "index_put_.default": _indexed_write,
+    "cumsum": _scan,
+    "grid_sampler_2d": _grid_sample,
+    **dict.fromkeys(("index_add", "index_copy", "index_put", "scatter_add"), _indexed_write),
     "batch_norm": norms.batch_norm,
     "layer_norm": norms.layer_norm,
     "group_norm": norms.group_norm,
@@ -172,13 +176,12 @@ _FALLBACKS = frozenset(
 
 def is_fusible(op: Op) -> bool:
     """Whether Inductor writes an operator's code itself."""
-    if (op.kind not in LOWERINGS and op.name not in LOWERINGS) or op.base_name in _FALLBACKS:
+    if (op.kind not in LOWERINGS and op.base_name not in LOWERINGS) or op.base_name in _FALLBACKS:
         return False
     if any(tensor.dtype.startswith("complex") for tensor in (*op.inputs, op.outputs[0])):
         return False
-    if op.base_name == "index_put":
-        *_, accumulates = op.args
-        return not accumulates
+    if op.base_name == "index_add":
+        return op.outputs[0].dtype != "bfloat16"
     has_window = op.kind == "pool_grad" or (op.kind == "pool" and not op.base_name.startswith("max_pool"))
     return not has_window or _window(op) <= _MAX_UNROLLED_WINDOW
 
@@ -186,4 +189,4 @@ def is_fusible(op: Op) -> bool:
 def lower(builder: Builder, call: OpCall) -> None:
     builder.call, op = call, call.node.op
     table = LOWERINGS if call.fusible else _LIBRARY_CALLS if call.region else {}
-    (table.get(op.name) or table.get(op.kind, library_calls.unchanged))(builder, call)
+    (table.get(op.base_name) or table.get(op.kind, library_calls.unchanged))(builder, call)

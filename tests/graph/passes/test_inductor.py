@@ -159,6 +159,13 @@ def test_a_write_into_a_cache_loops_over_the_new_values():
     assert write.writes[0] in total.reads
 
 
+@pytest.mark.parametrize(("precision", "last"), [("fp16", "index_select+atomic_add"), ("bf16", "index_add")])
+def test_messages_are_gathered_and_added_up_in_one_kernel(precision, last):
+    model = Body(lambda m, x: torch.zeros_like(x).index_add(1, m.edges, x.index_select(1, m.edges)))
+    model.register_buffer("edges", torch.arange(4096) % 64)
+    assert launches(model, TOKENS, precision=precision)[-1] == last
+
+
 def test_a_sequence_with_a_recurrent_layer_is_not_compiled():
     front = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Tanh())
     in_a_loop, apart = nn.Sequential(front, nn.GRU(256, 8)), Body(lambda m, x: m.rnn(m.front(x)), front=front)
