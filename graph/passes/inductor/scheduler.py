@@ -50,11 +50,19 @@ def _partners(kernel: Scheduled) -> list[Scheduled]:
     found = []
     for value, load in kernel.body.loads.items():
         found.append(value.kernel)
-        if load.one_to_one:
+        if load.inner or load.one_to_one:
             near = (other for other in value.loaded_by if kernel.position - other.position <= _MAX_DISTANCE)
-            found += [other for other in near if other.body.loads[value].one_to_one]
+            found += [other for other in near if _read_alike(value, kernel, other)]
     fusible = {other for other in found if other and other.loop and other.call.region == kernel.call.region}
     return sorted(fusible, key=lambda other: -other.position)
+
+
+def _read_alike(value: Value, kernel: Scheduled, other: Scheduled) -> bool:
+    """Whether two kernels both read a value element by element, or both gather all of it in one loop, as pools do."""
+    one, two = kernel.body.loads[value], other.body.loads[value]
+    if one.one_to_one and two.one_to_one:
+        return True
+    return kernel.loop == other.loop and all(load.inner and load.nbytes == value.spec.nbytes for load in (one, two))
 
 
 def _shared_loop(first: Scheduled, second: Scheduled) -> KernelLoop | None:

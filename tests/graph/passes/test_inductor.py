@@ -132,6 +132,11 @@ def test_a_large_max_pool_is_a_reduction(size, row_length):
     assert (Fused.of(node.op).rows, Fused.of(node.op).row_length) == (math.prod(IMAGES), row_length)
 
 
+def test_pools_of_one_tensor_share_a_kernel():
+    model = Body(lambda _, x: (F.max_pool2d(x, 3, 1, 1), F.avg_pool2d(x, 3, 1, 1), F.avg_pool2d(x, 2)))
+    assert launches(model) == ["max_pool2d_with_indices+avg_pool2d", "avg_pool2d"]
+
+
 def test_all_layers_share_one_conversion_of_a_boolean_mask():
     def attend_twice(_, x):
         mask, heads = x[:, None, :, :64] > 0, x.view(8, 4, 64, 64)
