@@ -172,6 +172,7 @@ def _cat(op: Op) -> Row:
         "packed_share": sum(size for size, yes in zip(sizes, packed, strict=True) if yes) / sum(sizes),
         "mixed_orders": len({part.suggests_channels_last for part in parts}) > 1,
         "casts": any(part.dtype != output.dtype for part in parts),
+        "all_packed": all(packed),  # One other part, however small, gives all a kernel that is five times as slow.
     }
 
 

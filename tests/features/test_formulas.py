@@ -149,3 +149,12 @@ def test_an_operator_with_wrong_arguments_is_refused():
     tensor = TensorSpec.dense((4,), "float32")
     with pytest.raises(tilewave.TilewaveError, match=r"do not fit convolution\.default"):
         describe(Op("convolution.default", (tensor,), (tensor,)))
+
+
+def test_one_small_strided_part_slows_a_whole_concatenation(predictor):
+    """GPT-2 appends a slice of its packed projection to the cache. An H200 then takes five times as long."""
+    cache = 8, 20, 730, 64
+    packed = only_op(lambda old, new: torch.cat([old, new], 2), cache, (8, 20, 1, 64))
+    sliced = only_op(lambda old, new: torch.cat([old, new[:, :20]], 2), cache, (8, 60, 1, 64))
+    times = predictor.operator_times([packed, sliced])
+    assert times[sliced].us > 2.2 * times[packed].us
