@@ -165,6 +165,8 @@ _add_gradient("index", "embedding", unread_input=1)
 _add_gradient("conv", "convolution_data", name="conv_data", unread_input=1)
 _add_gradient("conv", "convolution_filter", name="conv_filter", unread_input=2)
 
+# Uses of a kind that run other kernels, and so have a model of their own. They share its features.
+SPECIAL_USES = {"matmul_backward": "matmul", "matmul_complex": "matmul", "batch_norm_training": "batch_norm"}
 _UNKNOWN_KIND = Kind(UNKNOWN, "", "operators without a model")
 DIFFERENTIATED = frozenset(kind.gradient_of for kind in KINDS.values() if kind.gradient_of)
 

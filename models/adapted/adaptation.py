@@ -10,15 +10,13 @@ from ...datasets.schema import Gpu
 from ...features.hardware import Floats
 from ...features.scaling import Rates, Workload, scaled_us, workload_of
 from ...features.table import Columns, on_gpu
+from ...graph.kinds import SPECIAL_USES
 from ..operators.kernel_table import matrix
 from ..operators.kind_model import Estimates, KindModel, LazyKinds
 from .evidence import Evidence
 
 if TYPE_CHECKING:
     import xgboost
-
-# Models of one kind's features. Where only the second was measured, its correction serves both.
-_RELATIVES = {"matmul_backward": "matmul", "batch_norm_training": "batch_norm"}
 
 
 class Correction(NamedTuple):
@@ -84,7 +82,7 @@ class AdaptedKind(KindModel):
         self._base, self._name, self._adaptation = base, name, adaptation
 
     def on_source(self, columns: Columns, gpu: Gpu) -> SourceEstimates:
-        kind, source = _RELATIVES.get(self._name, self._name), self._adaptation.source_gpu
+        kind, source = SPECIAL_USES.get(self._name, self._name), self._adaptation.source_gpu
         there = on_gpu(columns, kind, source)
         splits_sums = not self._adaptation.is_format_4
         workloads = workload_of(there, kind, source, splits_sums), workload_of(columns, kind, gpu, splits_sums)
@@ -93,7 +91,8 @@ class AdaptedKind(KindModel):
     def predict(self, columns: Columns, gpu: Gpu) -> Estimates:
         adaptation, on_source = self._adaptation, self.on_source(columns, gpu)
         estimates, us = on_source.estimates, on_source.us(adaptation.rates)
-        name = self._name if self._name in adaptation.corrections else _RELATIVES.get(self._name, self._name)
+        name = self._name  # A special use that was not measured takes the correction of its kind.
+        name = name if name in adaptation.corrections else SPECIAL_USES.get(name, name)
         if evidence := adaptation.evidence:
             extrapolated = estimates.extrapolated & ~evidence.spans(name, columns, us)
             estimates = estimates._replace(extrapolated=extrapolated, untimed=1 - evidence.weights(name, columns, us))

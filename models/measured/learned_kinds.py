@@ -5,13 +5,12 @@ from collections.abc import Iterable, Sequence
 
 from ...datasets.dataset import Dataset
 from ...errors import TilewaveError, unknown_choice
-from ...graph.kinds import KINDS
+from ...graph.kinds import KINDS, SPECIAL_USES
 from ...graph.op import kind_in_json
 
 MIN_ROWS = 10  # A kind with fewer gets no model, and is guessed.
 # The kind of operator behind each name that `learned_as` gives. Fused kernels are learned from compiled networks.
-LEARNED_KINDS = {kind: kind for kind in KINDS if kind != "fused"}
-LEARNED_KINDS |= {"matmul_backward": "matmul", "matmul_complex": "matmul", "batch_norm_training": "batch_norm"}
+LEARNED_KINDS = {kind: kind for kind in KINDS if kind != "fused"} | SPECIAL_USES
 
 
 def checked_kinds(names: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from tilewave.collect.gpu import launched
 from tilewave.collect.gpu.device import Device
 from tilewave.collect.gpu.timers import CudaTimer
 from tilewave.collect.surveys.kernels import survey
+from tilewave.datasets.dataset import Dataset
 from tilewave.datasets.schema import Run
 
 WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]
@@ -84,7 +85,7 @@ def test_a_card_runs_the_code_of_its_generation_and_any_earlier_ptx(card, capabi
 def test_a_card_that_pytorch_was_not_built_for_is_refused(card, cli, tmp_path, monkeypatch, command, capability):
     card.major, card.minor = capability
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tilewave.datasets.store.load", lambda _: None)
+    monkeypatch.setattr("tilewave.datasets.store.load", lambda _: Dataset.from_rows([], {}))
     status, _, err = cli(*command.split(), "--device", "cuda")
     assert status == 1 and "was not built for Card 7" in err and "7.5, 8.0, 8.6, 9.0, 10.0, 12.0, and this" in err
     assert not list(tmp_path.iterdir())

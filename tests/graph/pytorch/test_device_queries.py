@@ -51,7 +51,8 @@ def test_every_way_to_ask_gets_the_answer_of_a_gpu(name, options):
 def test_a_model_of_transformers_has_that_device_too():
     transformers = pytest.importorskip("transformers")
     model = Call(lambda m, x: x.cos() if m.inner.device.type == "cuda" else x.sin())
-    model.inner = transformers.PreTrainedModel(transformers.PretrainedConfig())
+    own_class = type("Inner", (transformers.PreTrainedModel,), {})  # What the base class caches, all models inherit.
+    model.inner = own_class(transformers.PretrainedConfig())
     model.inner.layer = nn.Linear(4, 4)
     assert names(trace(model, (4, 4))) == ["cos"]
 

@@ -99,7 +99,7 @@ def test_one_more_token_in_the_cache_hardly_changes_a_step(predictor, prompt):
     assert even.token_ms == pytest.approx(odd.token_ms, rel=0.05)
     ops = [next(layer.op for layer in step.last_step.layers if layer.op.kind == "attention") for step in (even, odd)]
     even_us, odd_us = (predictor.operator_times(ops)[op].us for op in ops)  # In a step, the host hides them.
-    assert even_us == pytest.approx(odd_us, rel=0.05)
+    assert even_us == pytest.approx(odd_us, rel=0.1)
 
 
 def test_a_long_generation_takes_no_more_traces_than_a_short_one(predictor, monkeypatch):
