@@ -48,8 +48,8 @@ def test_the_draws_are_the_operators_that_transformers_runs(monkeypatch):
     for seed in range(60):
         for part in decoding.attention, decoding.cache_update:
             drawn |= set(setting.ops(lambda part=part, seed=seed: part(random.Random(seed), setting)))
-    shared = sorted(op.base_name for op in drawn & real)
-    assert shared == ["cat", "clone", "index_copy", *["scaled_dot_product_attention"] * 2]
+    shared = {op.base_name for op in drawn & real} - {"clone"}  # Only some versions repeat the keys for each head.
+    assert shared == {"cat", "index_copy", "scaled_dot_product_attention"}
 
 
 def test_a_drawn_step_fits_beside_others():
