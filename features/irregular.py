@@ -4,6 +4,7 @@ import math
 
 from ..graph.arguments import TopK
 from ..graph.op import Op
+from ..graph.operators.sampling import grid_taps
 from .access import Row, alignment, describe_tensor
 
 _DIM_ARGUMENT = {"topk.default": 2, "topk.values": 2, "sort.stable": 2, "sort.values_stable": 2}  # Else it is second.
@@ -47,7 +48,7 @@ def sample(op: Op) -> Row:
     taps: float  # How many values are read for each of the result's.
     if name.startswith("grid_sampler"):
         _, grid, interpolation_mode, *_ = op.args
-        taps, points = (2, 1, 4)[interpolation_mode] ** grid.shape[-1], grid.numel // grid.shape[-1]
+        taps, points = grid_taps(grid, interpolation_mode), grid.numel // grid.shape[-1]
     elif name.endswith("roi_align"):
         *_, sampling_ratio, _aligned = op.args
         taps, points = 4 * (sampling_ratio if sampling_ratio > 0 else 2) ** 2, output.numel
@@ -107,7 +108,7 @@ def sample_backward(op: Op) -> Row:
     wants_input = True
     if name.startswith("grid_sampler"):
         _, _, grid, interpolation_mode, *_, (wants_input, _) = op.args
-        taps, points = (2, 1, 4)[interpolation_mode] ** grid.shape[-1], grid.numel // grid.shape[-1]
+        taps, points = grid_taps(grid, interpolation_mode), grid.numel // grid.shape[-1]
     elif name.endswith("roi_align_backward"):
         *_, sampling_ratio, _aligned = op.args
         taps, points = 4 * (sampling_ratio if sampling_ratio > 0 else 2) ** 2, grad.numel

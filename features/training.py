@@ -5,7 +5,7 @@ import math
 from ..graph.arguments import Conv, OptimizerStep
 from ..graph.op import Op
 from ..graph.operators.optimizers import OPTIMIZERS, optimizer_of
-from ..graph.operators.writes import written_elements
+from ..graph.operators.writes import accumulates, written_elements
 from ..graph.tensor import TensorSpec
 from .access import Row, alignment, describe_tensor, describe_walk
 from .gemm import gemm_sizes
@@ -90,9 +90,6 @@ def scatter(op: Op) -> Row:
     written = written_elements(op)
     if op.base_name in ("index_fill", "masked_scatter"):
         values = TensorSpec.dense((written,), target.dtype)
-    accumulates = op.base_name not in ("scatter", "index_copy", "index_fill", "masked_scatter")
-    if op.base_name == "index_put":
-        _, _, _, accumulates, *_ = op.args
     moved = 2 * values.nbytes + indices.nbytes
     in_bytes = moved if op.in_place else moved + target.nbytes * (not op.name.startswith("nll_loss"))
     return describe_tensor("x", target) | {
@@ -103,7 +100,7 @@ def scatter(op: Op) -> Row:
         "values_dense": values.is_dense,
         "inner": values.numel / max(indices.numel, 1),
         "collisions": values.numel / max(target.numel, 1),
-        "accumulates": accumulates,
+        "accumulates": accumulates(op),
         "written": written,
         "written_share": written / max(target.numel, 1),
         "index_bytes": indices.nbytes,

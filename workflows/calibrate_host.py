@@ -58,10 +58,7 @@ def calibrate_host(device: str, out: Path | None) -> HostCalibration:
 
 
 def time_networks(recipes: Sequence[Recipe], hardware: Device) -> list[PlainCall]:
-    """Time each network in a CUDA graph and as a plain call.
-
-    Any GPU will do, since the bundled model only divides the measured GPU time among the operators.
-    """
+    """Time each network in a CUDA graph and as a plain call."""
     try:
         with torch.no_grad():
             bench = Bench(timer_for(hardware.torch))
@@ -70,6 +67,14 @@ def time_networks(recipes: Sequence[Recipe], hardware: Device) -> list[PlainCall
             eager_us = list(plain_calls_us(prepared, bench.timer))
     except RuntimeError as error:
         raise TilewaveError(f"cannot time a network on {hardware.describe().name}: {first_line(error)}") from error
+    return plain_calls(recipes, graphs_us, eager_us)
+
+
+def plain_calls(recipes: Sequence[Recipe], graphs_us: Sequence[float], eager_us: Sequence[float]) -> list[PlainCall]:
+    """Turn the times of networks into what a host's costs are fitted to.
+
+    Any GPU will do, since the bundled model only divides the measured GPU time among the operators.
+    """
     model, graphs = model_folder.load(model_folder.BUNDLED), [recipe.trace() for recipe in recipes]
     gpu = next(iter(model.validations.values())).gpu
     alone = predict_operators(model.kinds, [node.op for graph in graphs for node in graph.nodes], gpu)

@@ -199,15 +199,13 @@ def measure(args):
 def calibrated_host(probes, path):
     """Fit and save a host's costs from the timings of its networks, as `tilewave calibrate --host` does."""
     from tilewave.graph.zoo.recipe import Recipe
-    from tilewave.models.fit.host_fit import adapt_host, plain_call_of
-    from tilewave.models.operators.predict import predict_operators
-    from tilewave.models.store import host_file, model_folder
+    from tilewave.models.fit.host_fit import adapt_host
+    from tilewave.models.store import host_file
     from tilewave.predictor.host import typical_host
+    from tilewave.workflows.calibrate_host import plain_calls
 
-    model, graphs = model_folder.load(model_folder.BUNDLED), [Recipe.from_record(row[0]).trace() for row in probes]
-    gpu = next(iter(model.validations.values())).gpu
-    alone = predict_operators(model.kinds, [node.op for graph in graphs for node in graph.nodes], gpu)
-    calls = [plain_call_of(graph, alone, *row[1:]) for graph, row in zip(graphs, probes, strict=True)]
+    records, graphs_us, eager_us = zip(*probes, strict=True)
+    calls = plain_calls(list(map(Recipe.from_record, records)), graphs_us, eager_us)
     host_file.save(adapt_host(typical_host(), calls), path, {})
     return path
 

@@ -1,4 +1,4 @@
-"""How much of its target an indexed write touches."""
+"""Says how much of its target an indexed write touches, and whether it adds to it."""
 
 import math
 
@@ -18,6 +18,14 @@ def written_elements(op: Op) -> int:
     if name == "index_put":
         return _put_elements(target, where)
     return int(target.numel // max((target.shape or (1,))[where], 1) * rest[0].numel)
+
+
+def accumulates(op: Op) -> bool:
+    """Tell whether an operator of the kind `scatter` combines its values with the target's, or replaces them."""
+    if op.base_name == "index_put":
+        _, _, _, accumulate, *_ = op.args
+        return bool(accumulate)
+    return op.base_name not in ("scatter", "index_copy", "index_fill", "masked_scatter")
 
 
 def _put_elements(target: TensorSpec, indices: tuple[TensorSpec | None, ...]) -> int:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from ...kinds import CELLS, ELEMENTWISE_COST
 from ...op import Op
 from ...operators.reductions import reduced_dims
+from ...operators.sampling import grid_taps
+from ...operators.writes import accumulates
 from ...tensor import TensorSpec
 from . import library_calls, norms
 from .builder import Builder, whole
@@ -16,7 +18,6 @@ Lowering = Callable[[Builder, OpCall], None]
 
 _MAX_UNROLLED_WINDOW = 25
 _INTERPOLATED = {"linear": 2, "cubic": 4}  # The elements that are read along each spatial dimension.
-_GRID_TAPS = 4, 1, 16  # The elements that `grid_sample` reads: bilinear, nearest and bicubic.
 
 
 def _elementwise(builder: Builder, call: OpCall) -> None:
@@ -116,14 +117,10 @@ def _indexed_write(builder: Builder, call: OpCall) -> None:
     table = source.value if op.in_place else builder.copy_of(source)
     builder.store(table)
     written = Value(TensorSpec.dense(values.view.shape, values.view.dtype), home=table)
-    builder.pointwise(written, "atomic_add" if _accumulates(op) else op.base_name, [values, *indices], 4)
+    builder.pointwise(written, "atomic_add" if accumulates(op) else op.base_name, [values, *indices], 4)
     builder.store(written)
     result.home, result.inner = table, table.inner
     builder.join(result, [table, written])
-
-
-def _accumulates(op: Op) -> bool:
-    return op.base_name.endswith("_add") or (op.base_name == "index_put" and bool(op.args[-1]))
 
 
 def _scan(builder: Builder, call: OpCall) -> None:
@@ -132,9 +129,10 @@ def _scan(builder: Builder, call: OpCall) -> None:
 
 
 def _grid_sample(builder: Builder, call: OpCall) -> None:
-    _, _, mode, *_ = call.node.op.args
+    _, grid, mode, *_ = call.node.op.args
+    taps = grid_taps(grid, mode)
     builder.store_if_compound(call.reads[0].value)
-    builder.gather(call.results[0], "grid_sampler", call.reads, 20 * _GRID_TAPS[mode], _GRID_TAPS[mode])
+    builder.gather(call.results[0], "grid_sampler", call.reads, 20 * taps, taps)
 
 
 # By the operator's name, or else by its kind.
