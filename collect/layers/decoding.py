@@ -95,7 +95,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> T
 
 
 def attention(rng: random.Random, setting: Setting) -> Tensor:
-    """One query over a cache. A CUDA graph or a static cache brings a mask, and T5 a bias for each head."""
+    """Draw attention of one query over a cache. A CUDA graph or a static cache brings a mask, and T5 a bias."""
     rows, layer, keys = _cache_shape(rng)
     form = draws.weighted(rng, {"plain": 46, "masked": 44, "padded": 7, "biased": 3})
     query = setting.tensor(rows, layer.queries, 1, layer.size)  # As rotary embeddings leave it.
@@ -108,7 +108,7 @@ def attention(rng: random.Random, setting: Setting) -> Tensor:
 
 
 def prompt_attention(rng: random.Random, setting: Setting) -> Tensor:
-    """A long prompt's attention to itself."""
+    """Draw a long prompt's attention to itself."""
     layer, tokens = heads(rng), max(length(rng, 16_384), length(rng), 256)
     rows = max(1, draws.log_uniform(rng, 1024, 65_536) // tokens)
     query = _projected(setting, rows, layer.queries, tokens, layer.size)
@@ -117,7 +117,7 @@ def prompt_attention(rng: random.Random, setting: Setting) -> Tensor:
 
 
 def projection(rng: random.Random, setting: Setting) -> Tensor:
-    """A few rows times a large weight."""
+    """Draw a product of a few rows and a large weight."""
     inner = width(rng, 512, 12_288)
     outer = draws.weighted(rng, {inner: 2, width(rng, inner, 6 * inner): 6, width(rng, 128, inner): 2})
     inner, outer = (outer, inner) if outer > inner and rng.random() < 0.45 else (inner, outer)
@@ -133,7 +133,7 @@ def logits(rng: random.Random, setting: Setting) -> Tensor:
 
 
 def cache_update(rng: random.Random, setting: Setting) -> Tensor:
-    """One token's way into a growing cache, a static one, or a static window that is full."""
+    """Draw the write of one token into a growing cache, a static one, or a static window that is full."""
     rows, layer, keys = _cache_shape(rng)
     cached = setting.tensor(rows, layer.shared, keys, layer.size)
     new = _projected(setting, rows, layer.shared, 1, layer.size)
@@ -165,7 +165,7 @@ def token_choice(rng: random.Random, setting: Setting) -> Any:
 
 
 def experts(rng: random.Random, setting: Setting) -> Tensor:
-    """Each token's experts, copied out of all the weights, and applied to it alone."""
+    """Draw the calls that copy each token's experts out of all the weights, and apply them to it alone."""
     count = rng.choice((4, 8, 8, 16, 32, 40, 60, 64, 128))
     chosen = min(rng.choice((1, 2, 2, 4, 6, 8, 8)), count // 2) * min(batch(rng), batch(rng))
     model, inner = width(rng, 512, 6144), width(rng, 256, 32_768 // count + 1024)

@@ -27,7 +27,7 @@ class GenerationTiming(NamedTuple):
 
 
 class _Stopwatch:
-    """A logits processor that changes nothing. It counts the steps, and notes when the first has ended."""
+    """Counts the steps, and notes when the first has ended. It is a logits processor that changes nothing."""
 
     def __init__(self, timer: Timer) -> None:
         self.timer, self.steps, self.first_s = timer, 0, 0.0
