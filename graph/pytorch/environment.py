@@ -29,11 +29,12 @@ if hasattr(os, "register_at_fork"):  # A child must not inherit another thread's
 def isolated(function: Callable[P, R]) -> Callable[P, R]:
     """Run a function outside inference mode, with random generators of its own, and restore PyTorch's state after it.
 
-    Threads take turns in such functions, which may use `afterwards`.
+    Threads take turns in such functions, which may use `afterwards` and `OtherThreads`.
     """
 
     @cleans_up
     def prepared(gradients: bool, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        _pause_gc()
         keep_torch_state()
         torch.set_grad_enabled(gradients)
         draw_from_copies()
@@ -49,10 +50,11 @@ def isolated(function: Callable[P, R]) -> Callable[P, R]:
     return run
 
 
-def pause_gc() -> None:
+def _pause_gc() -> None:
     """Pause Python's garbage collector until the clean-up.
 
-    A stand-in is thousands of objects. If they outlive a collection, Python soon searches the whole heap.
+    Python 3.11 may crash if it collects while one thread reads the frames of another. Besides, a stand-in is thousands
+    of objects, and if they outlive a collection, Python soon searches the whole heap.
     """
     if gc.isenabled():
         afterwards(gc.enable)

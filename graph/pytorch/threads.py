@@ -12,7 +12,7 @@ _WAITS = frozenset(
 
 
 class OtherThreads:
-    """Notes where the other threads stand when it is made."""
+    """Notes where the other threads stand when it is made. Only an `isolated` function may safely look at them."""
 
     def __init__(self) -> None:
         self._frames = _innermost_frames()

@@ -11,7 +11,7 @@ from ...errors import TilewaveError
 from ..config import RunConfig
 from ..misses import MissError, log_miss
 from .assumptions import Assumptions
-from .environment import isolated, pause_gc
+from .environment import isolated
 from .inputs import Arguments, readings
 from .quantise import STORED_PRECISION
 from .reuse.seen import SeenCalls
@@ -43,7 +43,6 @@ def trace_call(
     if not isinstance(model, nn.Module):
         raise TilewaveError(f"expected a torch.nn.Module, got a {type(model).__name__}{_advice(model)}")
     start = functools.partial(StepTracer, config, gradients) if config.train else functools.partial(CallTracer, config)
-    pause_gc()
     torch.set_grad_enabled(False)
     try:
         if seen and (traced := _with_reuse(model, inputs, config, cast, seen)):

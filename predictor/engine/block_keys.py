@@ -2,10 +2,12 @@
 
 import functools
 import sys
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+from ...graph.block_list import TracedBlock
 from ...graph.misses import MissError
+from ...graph.pytorch.environment import isolated
 from ...graph.pytorch.holders import ATOMS
 from ...graph.pytorch.run import GLOBAL_HOOKS
 from ...graph.pytorch.snapshots import Hashed, OpaqueError, Slot, Snapshot, doubt_of
@@ -23,6 +25,14 @@ def library_settings() -> str:
         raise MissError("there are hooks for all modules")
     timm = getattr(sys.modules.get("timm.layers.config"), "__dict__", {})
     return repr((settings_in_force(), [value for value in timm.values() if type(value) in (bool, int)]))
+
+
+class Watched(NamedTuple):
+    """A traced block, with the number of variables behind it, and whether tracing it has made earlier keys stale."""
+
+    block: TracedBlock
+    variables: int
+    keys_changed: bool
 
 
 class BlockKeys:
@@ -68,8 +78,21 @@ class BlockKeys:
                 self._known[id(value)] = value, None, doubt_of(error)
         return self._known[id(value)][1]
 
-    def snapshot(self, factories: Sequence[Factory]) -> Snapshot:
-        """Record the state behind some blocks before they are traced, for `learn_counters` to compare after."""
+    @isolated
+    def watch(self, factories: Sequence[Factory], trace: Callable[[set[int]], TracedBlock]) -> Watched:
+        """Trace some blocks, and note which variables that changes. `trace` gets the ids of the tensors behind them.
+
+        If another thread may have changed the variables, they could be settings, and blocks that read them get no key.
+        """
+        others, before = OtherThreads(), self._snapshot(factories)
+        block = trace(before.tensors)
+        changed = {slot for slot, _ in set(before.variables) ^ set(self._snapshot(factories).variables)}
+        if changed:
+            (self._unsettled if others.may_have_run() else self._counters).update(changed)
+            self._known.clear()
+        return Watched(block, len(before.variables), keys_changed=bool(changed))
+
+    def _snapshot(self, factories: Sequence[Factory]) -> Snapshot:
         whole = Snapshot(self._counters)
         for value in (part for make in factories for part in _parts(make)):
             part = Snapshot(self._counters)
@@ -80,18 +103,6 @@ class BlockKeys:
             whole.variables += part.variables
             whole.tensors |= part.tensors
         return whole
-
-    def learn_counters(self, factories: Sequence[Factory], before: Snapshot, others: OtherThreads) -> bool:
-        """Note the variables that tracing changed. Return whether there were any, since the keys then change.
-
-        If another thread may have changed them, they could be settings, and the blocks that read them get no key.
-        """
-        after = self.snapshot(factories).variables
-        changed = {slot for slot, _ in set(before.variables) ^ set(after)}
-        if changed:
-            (self._unsettled if others.may_have_run() else self._counters).update(changed)
-            self._known.clear()
-        return bool(changed)
 
 
 def _parts(factory: Factory) -> tuple[Any, ...]:

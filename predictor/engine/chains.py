@@ -12,7 +12,6 @@ from ...graph.config import RunConfig
 from ...graph.graph import Graph
 from ...graph.misses import MissError, log_miss
 from ...graph.passes.pipeline import apply_passes
-from ...graph.pytorch.threads import OtherThreads
 from .compiled_chains import ChainCompiler
 
 if TYPE_CHECKING:
@@ -113,12 +112,12 @@ class ChainTracer:
             from ...graph.pytorch.blocks import trace_block
 
             run = factories[start:stop]
-            others, state = OtherThreads(), block_keys.snapshot(run)
-            block = trace_block(run, before[0] if chain else inputs, config, state.tensors)
-            if block_keys.learn_counters(run, state, others):
+            trace = functools.partial(trace_block, run, before[0] if chain else inputs, config)
+            block, variables, keys_changed = block_keys.watch(run, trace)
+            if keys_changed:
                 keys[:] = map(block_keys.of, factories)
             if all(keys[start:stop]):
-                cached.put((before, *keys[start:stop]), block, 2 + len(block.graph.nodes) + len(state.variables) // 4)
+                cached.put((before, *keys[start:stop]), block, 2 + len(block.graph.nodes) + variables // 4)
             return block
 
         for index in range(len(keys)):

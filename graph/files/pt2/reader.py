@@ -11,7 +11,7 @@ import torch
 from ....errors import TilewaveError, first_line
 from ...notice import Notice
 from ...pytorch.convert import DTYPES
-from ...pytorch.environment import isolated, pause_gc
+from ...pytorch.environment import isolated
 from ..common.axes import BATCH
 from ..common.file_model import DeclaredInput, FileModel
 from . import modes
@@ -37,7 +37,6 @@ _DECOMPOSED = Notice(
 
 @isolated
 def read_pt2(path: Path) -> FileModel:
-    pause_gc()
     try:
         zipped = zipfile.ZipFile(path)
     except ZIP_ERRORS as error:

@@ -1,6 +1,8 @@
 """A trace leaves the random numbers and the writes of other threads alone."""
 
+import gc
 import random
+import sys
 import threading
 import warnings
 from collections import deque
@@ -179,3 +181,17 @@ def test_a_setting_that_another_thread_changes_is_not_taken_for_a_counter(predic
     for wanted in (4096, 8, 512):
         width, expected = wanted, predictor.predict(nn.Linear(1024, wanted), (512, 1024))
         assert predictor.predict([partial(block)], (512, 1024)).ms == pytest.approx(expected.ms)
+
+
+def test_the_frames_of_other_threads_are_read_only_while_nothing_is_collected(predictor, monkeypatch):
+    """A collection at that moment lets the other thread return, and Python 3.11 then reads a frame that is gone."""
+    current_frames, collecting = sys._current_frames, []
+
+    def spy():
+        collecting.append(gc.isenabled())
+        return current_frames()
+
+    monkeypatch.setattr(sys, "_current_frames", spy)
+    predictor.predict([partial(Body, lambda x: None)], (8, 4))
+    predictor.predict(Body(lambda x: None), (8, 4))
+    assert collecting and not any(collecting) and gc.isenabled()
