@@ -52,6 +52,7 @@ def _whole_graph(model: Any, inputs: Any, config: RunConfig, cache: TraceCache) 
 
     from ...graph.files.trace import trace_with
     from ...graph.pytorch.blocks import build_sequence
+    from ...graph.pytorch.environment import isolated
     from ...graph.pytorch.trace import trace_call
 
     if isinstance(model, list | tuple) and model and not is_block_list(model):
@@ -59,7 +60,9 @@ def _whole_graph(model: Any, inputs: Any, config: RunConfig, cache: TraceCache) 
         what = f"{odd.__name__}: write partial({odd.__name__})" if isinstance(odd, type) else f"a {type(odd).__name__}"
         raise TilewaveError(f"expected a torch.nn.Module or a list of functools.partial, got a list with {what}")
     if isinstance(model := build_sequence(model) if is_block_list(model) else model, nn.Module):
-        return trace_call(model, inputs, config, seen=cache.calls).after_passes()
+        traced = trace_call(model, inputs, config, seen=cache.calls)
+        # Compiling makes thousands of short-lived records, and `isolated` pauses the garbage collector meanwhile.
+        return isolated(traced.after_passes)() if config.compile or traced.wrapped else traced.after_passes()
     return trace_with(config, model, inputs)
 
 

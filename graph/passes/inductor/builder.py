@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 
 from ...op import Op
 from ...tensor import TensorSpec
-from .ir import BROADCAST, Body, KernelLoop, Load, OpCall, Read, Scheduled, Step, Value, both_loads
+from .ir import BROADCAST, Body, KernelLoop, Load, OpCall, Read, Scheduled, Step, Value, both_loads, memoised
 from .layout import carried, required_inner, wanted_inner
 from .loops import pointwise_loop, reduced, reduction_loop, split
 from .scheduler import Scheduler
 
 _MAX_SHARED_READS, _MAX_READS, _MAX_OPERATIONS = 4, 8, 30  # Inductor stores a formula that has grown past these.
 _MAX_UNROLLED_ROW = 7
+_OPAQUE_LOAD = Load(0, BROADCAST, False)  # It orders the kernels, but nothing can be fused across it.
 
 
 def whole(value: Value) -> Read:
@@ -69,21 +70,23 @@ class Builder:
 
     def join(self, result: Value, parts: Sequence[Value]) -> None:
         """Complete a value whose parts were stored straight into its memory. That launches nothing."""
-        self.scheduler.add(Scheduled(self.call, Body(dict.fromkeys(parts, Load(0, BROADCAST, False)), {}), [result]))
+        self.scheduler.add(Scheduled(self.call, Body(dict.fromkeys(parts, _OPAQUE_LOAD), {}), [result]))
 
     def library(self, op: Op, reads: Sequence[Read], results: Sequence[Value]) -> None:
         """Call a library, which needs its operands stored, and in its own memory order."""
         operands = tuple([self._operand(read) for read in reads])
         for result in results:
             result.inner = required_inner(self.call, result.spec)
-        body = Body({value: Load(0, BROADCAST, False) for value in operands}, {})
-        self.scheduler.add(Scheduled(self.call, body, list(results), None, self.call.node._replace(op=op), operands))
+        body = Body(dict.fromkeys(operands, _OPAQUE_LOAD), {})
+        self.scheduler.add(Scheduled(self.call, body, list(results), None, op, operands))
 
     def _operand(self, read: Read) -> Value:
         value, view = read
         inner = required_inner(self.call, view)
         self.store(value)
-        if value.inner != inner and view.numel < value.spec.numel:  # Only that part is copied.
+        if value.inner == inner:
+            return value
+        if view.numel < value.spec.numel:  # Only that part is copied.
             value = self.copy_of(read)
             inner = required_inner(self.call, value.spec)
         return self.stored(value, inner)
@@ -119,7 +122,7 @@ class Builder:
 
     def store_if_costly(self, value: Value) -> None:
         """Store a formula that is too large to be worked out again by each of several readers."""
-        if value.body and (_reads(value.body) > _MAX_SHARED_READS or _operations(value.body) > _MAX_OPERATIONS):
+        if value.body and _exceeds(value.body, _MAX_SHARED_READS):
             self.store(value)
 
     def store_if_compound(self, value: Value) -> None:
@@ -128,7 +131,7 @@ class Builder:
             self.store(value)
 
     def store_if_overgrown(self, value: Value) -> None:
-        if value.body and (_reads(value.body) > _MAX_READS or _operations(value.body) > _MAX_OPERATIONS):
+        if value.body and _exceeds(value.body, _MAX_READS):
             self.store_if_compound(value)
 
     def _step(self, name: str) -> Step:
@@ -137,20 +140,30 @@ class Builder:
     def _body(self, space: TensorSpec, name: str, reads: Sequence[Read], operations: int, taps: int = 0) -> Body:
         loads: dict[Value, Load] = {}
         steps: dict[Step, int] = {}
+        elements = space.numel
         for value, view in reads:
-            repeated = not taps and view.nbytes // view.item_bytes < space.numel
-            if repeated:
+            broadcast = None if taps else _broadcast(view, elements)
+            if broadcast and value.body:
                 self.store_if_costly(value)
-            steps |= value.body.steps if value.body else {}
-            for source, load in _loads(value, view, space, taps, repeated).items():
+            if broadcast and not value.body:  # Such as a bias, or a norm's weight.
+                loads[value] = both_loads(value, loads[value], broadcast) if value in loads else broadcast
+                continue
+            if value.body:
+                steps |= value.body.steps
+            for source, load in _loads(value, view, space, taps, repeated=bool(broadcast)).items():
                 loads[source] = both_loads(source, loads[source], load) if source in loads else load
-        return Body(loads, steps | {self._step(name): operations})
+        steps[self._step(name)] = operations
+        return Body(loads, steps)
+
+
+@memoised
+def _broadcast(view: TensorSpec, elements: int) -> Load | None:
+    """Return the load of a view whose elements are repeated to make this many, or None if it has enough."""
+    return Load(view.nbytes, BROADCAST, False) if view.nbytes // view.item_bytes < elements else None
 
 
 def _loads(value: Value, view: TensorSpec, space: TensorSpec, taps: int, repeated: bool) -> dict[Value, Load]:
     """Return what it takes to read a view of a value, for each element of `space`. `taps` is 0 if that is pointwise."""
-    if repeated and not value.body:
-        return {value: Load(view.nbytes, BROADCAST, False)}
     own = value.body.loads if value.body else {value: Load(view.nbytes, value.inner)}
     if not taps and view[:2] == value.spec[:2] == space[:2]:
         return own
@@ -188,5 +201,7 @@ def _reads(body: Body) -> int:
     return sum([load.taps for load in body.loads.values()])
 
 
-def _operations(body: Body) -> int:
-    return sum(body.steps.values()) + _reads(body)
+def _exceeds(body: Body, max_reads: int) -> bool:
+    """Tell whether a formula has more reads than this, or too many operations. Each read counts as one."""
+    reads = _reads(body)
+    return reads > max_reads or reads + sum(body.steps.values()) > _MAX_OPERATIONS

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...arguments import Conv
 from ...graph import LOSS, OPTIMIZER, Graph, HostWork, Phases
 from ...memory import by_last_use
+from ...op import Op
 from .attention import fused_attention
 from .builder import Builder
 from .dataflow import calls_of
@@ -17,7 +18,7 @@ from .int8 import without_weight_copies
 from .ir import EAGER, OpCall, Scheduled, Value
 from .launches import CompiledNode, Launches, needed
 from .layout import census_of
-from .lowerings import is_fusible, lower
+from .lowerings import lower
 
 
 class Surroundings(NamedTuple):
@@ -65,19 +66,15 @@ def compile_graph(graph: Graph, modules: Collection[str] = ("",), around: Surrou
 def _break_cycles(calls: Sequence[OpCall], kernels: Sequence[Scheduled]) -> None:
     """Let the records be freed at once. Left to the garbage collector, they would make the pass half as slow again."""
     for call in calls:
-        call.reads, call.results = [], []
+        del call.reads, call.results
     for kernel in kernels:
-        for value in (*kernel.stores, *kernel.body.loads):
-            value.kernel, value.loaded_by = None, []
+        del kernel.body, kernel.stores, kernel.operands
 
 
 def _regions(graph: Graph, modules: Collection[str]) -> list[int]:
     """Number each node by its compiled graph. A backward graph has the negated number of its forward graph."""
-    opaque = _uncompiled_modules(graph)
-    numbers = dict.fromkeys([node.module for node in graph.nodes], EAGER)
-    for name in numbers:
-        if not any(_is_within(name, outer) for outer in opaque):
-            numbers[name] = next((number for number, outer in enumerate(modules, 1) if _is_within(name, outer)), EAGER)
+    opaque, compiled = tuple(map(_prefix, _uncompiled_modules(graph))), list(map(_prefix, modules))
+    numbers = {name: _region(name, opaque, compiled) for name in {node.module for node in graph.nodes}}
     regions = [numbers[node.module] for node in graph.nodes]
     if graph.phases:
         return [region if index < graph.phases.backward else -region for index, region in enumerate(regions)]
@@ -88,7 +85,7 @@ def _regions(graph: Graph, modules: Collection[str]) -> list[int]:
 def _uncompiled_modules(graph: Graph) -> set[str]:
     """Name the modules that run as they are, even inside a compiled one."""
     found = {LOSS, OPTIMIZER}
-    for op, module, *_ in graph.nodes:
+    for op, module, _, _ in graph.nodes:
         if op.base_name == "_addmm_activation":  # In inference, a TransformerEncoderLayer is one C++ call.
             found.add(module)
         elif op.kind == "recurrent":  # Dynamo breaks the graph here, and gives up on a whole loop that has a break.
@@ -96,26 +93,35 @@ def _uncompiled_modules(graph: Graph) -> set[str]:
     return found
 
 
-def _is_within(module: str, outer: str) -> bool:
-    return not outer or module == outer or module.startswith(outer + ".")
+def _prefix(module: str) -> str:
+    """Close a name with a dot. A module lies within another if its prefix starts with the other's."""
+    return module and module + "."
+
+
+def _region(module: str, opaque: tuple[str, ...], compiled: Sequence[str]) -> int:
+    """Number a module by the first of the `compiled` prefixes that it starts with, unless it lies in an opaque one."""
+    if not (own := _prefix(module)).startswith(opaque):
+        for number, outer in enumerate(compiled, 1):
+            if own.startswith(outer):
+                return number
+    return EAGER
 
 
 def _mark(calls: Sequence[OpCall], train: bool, around: Surroundings) -> None:
-    """Say of each call whether it is fusible, whether it runs channels-last, and whether its strides are padded."""
-    by_region: dict[int, list[OpCall]] = defaultdict(list)
-    for call in calls:
-        if call.region != EAGER:
-            call.fusible = is_fusible(call.node.op)
-            by_region[abs(call.region)].append(call)
-    last_convolution = {call.region: call.index for call in calls if call.node.op.traits.view is Conv}
+    """Say of each call whether it runs channels-last, and whether its strides are padded."""
+    convolutions = [call for call in calls if not call.fusible and call.node.op.traits.view is Conv]
+    last_convolution = {call.region: call.index for call in convolutions}
+    forward_ops: dict[int, list[Op]] = defaultdict(list)
     for call in calls:
         call.pads_strides = call.index > last_convolution.get(call.region, -1) and not around.convolution_follows
-    for own in by_region.values():
-        census = census_of([call.node.op for call in own if call.region > 0])
-        if census.prefers_channels_last(train) if around.channels_last is None else around.channels_last:
-            for call in own:
-                op = call.node.op
-                call.channels_last = not call.fusible and op.traits.view is Conv and len(op.outputs[0].shape) == 4
+        if call.region > 0:
+            forward_ops[call.region].append(call.node.op)
+    channels_last = {
+        region: census_of(ops).prefers_channels_last(train) if around.channels_last is None else around.channels_last
+        for region, ops in forward_ops.items()
+    }
+    for call in convolutions:
+        call.channels_last = channels_last.get(abs(call.region), False) and len(call.node.op.outputs[0].shape) == 4
 
 
 def _keep(builder: Builder, value: Value, inner: int) -> None:
@@ -127,7 +133,7 @@ def _keep(builder: Builder, value: Value, inner: int) -> None:
 def _store_if_due(builder: Builder, value: Value) -> None:
     """Store a new formula, unless its readers are better off working it out themselves."""
     assert value.body
-    region, readers = builder.call.region, {call: None for call, _ in value.readers}
+    region, readers = builder.call.region, {call for call, _ in value.readers}
     near = [call for call in readers if call.region == region]
     if len(near) < len(readers):
         recomputed = all(call.region in (region, -region) for call in readers)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from ...graph import Graph
+from ...op import Op
 from ...tensor import TensorSpec
-from .ir import EAGER, OpCall, Read, Value
+from .ir import EAGER, OpCall, Read, Value, memoised
+from .lowerings import is_fusible
 
 
 def calls_of(graph: Graph, regions: Sequence[int], orders: Mapping[int, int]) -> tuple[list[OpCall], dict[int, Value]]:
@@ -12,19 +14,22 @@ def calls_of(graph: Graph, regions: Sequence[int], orders: Mapping[int, int]) ->
     calls: list[OpCall] = []
     current: dict[int, Value] = {}
     for index, (node, region) in enumerate(zip(graph.nodes, regions, strict=True)):
-        op, call = node.op, OpCall(index, node, region, [], [])
-        for buffer, view in zip(node.reads, op.inputs, strict=True):
-            if buffer not in current:
-                current[buffer] = Value(view, given=buffer, inner=orders.get(buffer, 1))
-            call.reads.append(Read(current[buffer], view))
-        if region != EAGER and op.name == "clone.default" and call.reads[0].value.spec == op.outputs[0] == op.args[0]:
-            current[node.writes[0]] = call.reads[0].value  # Inductor drops a copy that changes nothing.
+        op, reads = node.op, []
+        views, fusible = _inputs_and_fusibility(op)
+        for buffer, view in zip(node.reads, views, strict=True):
+            if not (value := current.get(buffer)):
+                value = current[buffer] = Value(view, buffer)
+                value.inner = orders.get(buffer, 1)
+            reads.append(Read(value, view))
+        if region != EAGER and op.name == "clone.default" and reads[0].value.spec == op.outputs[0] == op.args[0]:
+            current[node.writes[0]] = reads[0].value  # Inductor drops a copy that changes nothing.
             continue
-        for value, view in call.reads:
+        call = OpCall(index, node, region, reads, [], fusible and region != EAGER)
+        for value, view in reads:
             value.readers.append((call, view))
         for buffer, spec in zip(node.writes, op.outputs, strict=False):
-            current[buffer] = _written(spec, current.get(buffer))
-            call.results.append(current[buffer])
+            value = current[buffer] = _written(spec, current[buffer]) if buffer in current else Value(spec)
+            call.results.append(value)
         calls.append(call)
     for buffer in graph.outputs:
         if buffer in current:
@@ -34,9 +39,13 @@ def calls_of(graph: Graph, regions: Sequence[int], orders: Mapping[int, int]) ->
     return calls, current
 
 
-def _written(spec: TensorSpec, old: Value | None) -> Value:
-    if old is None:
-        return Value(spec)
+@memoised
+def _inputs_and_fusibility(op: Op) -> tuple[tuple[TensorSpec, ...], bool]:
+    return op.inputs, is_fusible(op)
+
+
+def _written(spec: TensorSpec, old: Value) -> Value:
+    """Return the value that a write in place leaves in a buffer."""
     if old.given is not None or old.home:  # The caller's own tensor changes, such as a cache or a running mean.
         return Value(spec, kept=True, home=old.home or old)
     return Value(old.spec if spec.numel < old.spec.numel else spec)

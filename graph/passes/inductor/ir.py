@@ -5,14 +5,19 @@ the stride of the dimension that is really contiguous. So 1 means the uncompiled
 tensor is kept channels-last.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...graph import Node
+from ...op import Op
 from ...tensor import TensorSpec
 
 EAGER = 0  # The region of the calls that are not compiled.
 BROADCAST = 0  # The `inner` of a load that has no say in the memory order.
+
+# For functions of an operator or a tensor alone. Layers repeat within a network, and among the candidates of a search.
+memoised = functools.lru_cache(maxsize=20_000)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +51,7 @@ class OpCall:
     region: int  # Kernels fuse only within one compiled graph.
     reads: list[Read]
     results: list[Value]
-    fusible: bool = False  # Whether Inductor writes its code, rather than call a library.
+    fusible: bool  # Whether Inductor writes its code, rather than call a library.
     channels_last: bool = False  # Whether it is a convolution that Inductor runs in that format.
     pads_strides: bool = False  # Whether its buffers may have gaps, as they do unless a convolution comes after it.
 
@@ -102,6 +107,6 @@ class Scheduled:
     body: Body
     stores: list[Value]
     loop: KernelLoop | None = None  # Only a Triton kernel has one.
-    library: Node | None = None  # A library call. Its `reads` are positions among `operands`.
-    operands: tuple[Value, ...] = ()
+    library: Op | None = None  # A library call,
+    operands: tuple[Value, ...] = ()  # and the value behind each of its inputs.
     position: int = 0

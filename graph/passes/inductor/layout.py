@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...arguments import Conv
 from ...op import Op
 from ...tensor import TensorSpec
-from .ir import BROADCAST, OpCall, Value
+from .ir import BROADCAST, OpCall, Value, memoised
 
 # Inductor's figures for a convolution's time in channels-last, over that in NCHW.
 _GROUPED, _NARROW, _NARROWING, _OTHER = 1.358, 0.783, 0.725, 0.823
@@ -32,11 +32,19 @@ class Census(NamedTuple):
 
 
 def census_of(ops: Sequence[Op]) -> Census:
-    convolutions = [op for op in ops if op.kind == "conv"]
-    ratios = [_time_ratio(Conv.of(op)) for op in convolutions]
-    added_work = sum((ratio - 1) * _multiply_adds(op) for ratio, op in zip(ratios, convolutions, strict=True))
+    convolutions = [_ratio_and_work(op) for op in ops if op.kind == "conv"]
+    ratios = [ratio for ratio, _ in convolutions]
+    added_work = sum([(ratio - 1) * work for ratio, work in convolutions])
     unsuited = ratios.count(_GROUPED) + ratios.count(_NARROWING)
     return Census(len(ops), len(ratios), ratios.count(_NARROW), unsuited, added_work)
+
+
+@memoised
+def _ratio_and_work(op: Op) -> tuple[float, int]:
+    """Return a convolution's time in channels-last over that in NCHW, and its multiply-adds."""
+    conv = Conv.of(op)
+    walked = conv.input if conv.transposed else op.outputs[0]
+    return _time_ratio(conv), walked.numel * math.prod(conv.weight.shape[1:])
 
 
 def _time_ratio(conv: Conv) -> float:
@@ -48,12 +56,7 @@ def _time_ratio(conv: Conv) -> float:
     return _NARROWING if 2 * outputs <= inputs and height > 1 else _OTHER
 
 
-def _multiply_adds(op: Op) -> int:
-    conv = Conv.of(op)
-    walked = conv.input if conv.transposed else op.outputs[0]
-    return walked.numel * math.prod(conv.weight.shape[1:])
-
-
+@memoised
 def inner_dim(inner: int, view: TensorSpec) -> int | None:
     """Return the dimension of a view that runs along memory, if it has one."""
     for dim, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
@@ -75,6 +78,7 @@ def required_inner(call: OpCall, view: TensorSpec) -> int:
     return channels_inner(view) if call.channels_last else 1
 
 
+@memoised
 def channels_inner(view: TensorSpec) -> int:
     """Return the memory order that makes an image channels-last. Any other tensor keeps its own."""
     return next((view.strides[dim] for dim in (1, 3, 2) if view.shape[dim] > 1), 1) if len(view.shape) == 4 else 1

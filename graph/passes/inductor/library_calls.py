@@ -1,12 +1,10 @@
 """Adjusts the calls that Inductor leaves to cuDNN and cuBLAS: their memory order, their bias and their padding."""
 
-import functools
-
 from ...arguments import Attention, Conv
 from ...op import Op
 from ...operators.resize import with_tensors
 from .builder import Builder, whole
-from .ir import OpCall, Read, Value
+from .ir import OpCall, Read, Value, memoised
 from .layout import as_channels_last
 from .padding import around_padded_strides, with_padded_sizes
 
@@ -19,16 +17,20 @@ def unchanged(builder: Builder, call: OpCall) -> None:
 
 def convolution(builder: Builder, call: OpCall) -> None:
     """Lower a convolution or one of its gradients. A bias is always added by the next kernel."""
-    op = _in_channels_last(call.node.op) if call.channels_last else call.node.op
-    if op.is_gradient or Conv.of(op).bias is None:
-        builder.library(op, call.reads, call.results)
+    op, had_bias = _as_cudnn_runs(call.node.op, call.channels_last)
+    if had_bias:
+        _with_bias_apart(builder, op, call.reads[:2], call.reads[2])
     else:
-        _with_bias_apart(builder, op.with_args(bias=None), call.reads[:2], call.reads[2])
+        builder.library(op, call.reads, call.results)
 
 
-@functools.lru_cache(maxsize=20_000)  # The candidates of a search share most of their layers.
-def _in_channels_last(op: Op) -> Op:
-    return with_tensors(op, [as_channels_last(tensor) for tensor in (*op.inputs, *op.outputs)])
+@memoised
+def _as_cudnn_runs(op: Op, channels_last: bool) -> tuple[Op, bool]:
+    """Return a convolution in its memory order and without a bias, and whether it had one."""
+    if channels_last:
+        op = with_tensors(op, [as_channels_last(tensor) for tensor in (*op.inputs, *op.outputs)])
+    had_bias = not op.is_gradient and Conv.of(op).bias is not None
+    return op.with_args(bias=None) if had_bias else op, had_bias
 
 
 def matmul(builder: Builder, call: OpCall) -> None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from ...tensor import TensorSpec
-from .ir import KernelLoop
+from .ir import KernelLoop, memoised
 from .layout import inner_dim
 
 _SMS, _THREADS = 132, 132 * 2048  # Those of the H100. A graph is the same for every GPU.
@@ -32,11 +32,13 @@ def reduction_loop(space: TensorSpec, dims: Collection[int], inner: int) -> Kern
     return loop._replace(whole_rows=len(long_dims) == len(kept) + 1 or kept in ([], [0]), in_order=False)
 
 
+@memoised
 def pointwise_loop(result: TensorSpec, inner: int) -> KernelLoop:
     dim = inner_dim(inner, result)
     return KernelLoop(result.numel, plain_order=dim is None or math.prod(result.shape[dim + 1 :]) == 1)
 
 
+@memoised
 def split(loop: KernelLoop) -> tuple[KernelLoop, KernelLoop] | None:
     """Return the loop that reduces parts of each row and the loop that joins them, or None if one loop will do."""
     if (count := _split_count(loop)) == 1:

@@ -1,6 +1,7 @@
 """Merges each new kernel with earlier ones that have a matching loop and share its data."""
 
 import itertools
+import math
 
 from .ir import BROADCAST, Body, KernelLoop, Load, Scheduled, Value, both_loads
 
@@ -93,11 +94,9 @@ def _in_row(value: Value, load: Load, loop: KernelLoop) -> bool:
 
 def _shared_position(first: Scheduled, second: Scheduled) -> int | None:
     """Return where both can run: after all that they load, and before all that loads from them."""
-    for position in (first.position, second.position):
-        producers = (value.kernel for kernel in (first, second) for value in kernel.body.loads)
-        consumers = (reader for kernel in (first, second) for value in kernel.stores for reader in value.loaded_by)
-        if all(other in (None, first, second) or other.position < position for other in producers) and all(
-            other in (first, second) or other.position > position for other in consumers
-        ):
-            return position
-    return None
+    both = first, second
+    producers = {value.kernel for kernel in both for value in kernel.body.loads}.difference(both)
+    consumers = {reader for kernel in both for value in kernel.stores for reader in value.loaded_by}.difference(both)
+    after = max([other.position for other in producers if other], default=-1)
+    before = min([other.position for other in consumers], default=math.inf)
+    return next((kernel.position for kernel in both if after < kernel.position < before), None)
