@@ -15,7 +15,7 @@ _MEAN, _SUM = 1, 2  # ATen's codes for a loss's reduction.
 
 def _safe_softmax(scores: Tensor, dim: int, *_: Any) -> Tensor:
     weights = scores.softmax(dim)
-    return torch.where(scores.isneginf().all(dim, keepdim=True), weights.new_zeros(()), weights)
+    return torch.where(scores.isneginf().all(dim, keepdim=True), weights.new_zeros(()), weights, out=weights)
 
 
 def _loss(overload: Any, position: int, *args: Any) -> Any:

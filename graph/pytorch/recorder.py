@@ -83,7 +83,8 @@ def _role(overload: Any) -> Role:
 
 @functools.cache
 def op_name(overload: Any) -> str:
-    return str(overload.__name__ if overload.namespace == "aten" else f"{overload.namespace}::{overload.__name__}")
+    name: str = overload.__name__  # `where.self_out` runs the kernel of `where.self`, and `out=` is no argument.
+    return name.removesuffix("_out") if overload.namespace == "aten" else f"{overload.namespace}::{name}"
 
 
 class Recorder(ThreadMode):

@@ -49,6 +49,12 @@ def test_a_tensor_counts_for_as_long_as_python_holds_it(predictor, function, mib
     assert predictor.predict(Apply(function), MIB).peak_mib == mib
 
 
+def test_the_softmax_of_unfused_attention_masks_its_result_in_place(predictor):
+    found = predictor.predict(Apply(lambda x: torch._safe_softmax(x, -1)), MIB)
+    assert 2.25 < found.peak_mib < 3  # The scores, the weights, and a mask of one byte each.
+    assert found.layers[-1].op.name == "where.self"
+
+
 def test_weights_count_once_in_their_precision_even_if_unused(predictor):
     model = Apply(torch.sin)
     model.spare = model.again = nn.Linear(1024, 1024, bias=False, device="meta")
