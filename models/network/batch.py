@@ -75,31 +75,42 @@ class Batch(NamedTuple):
 
     def spread(self, values: NDArray[Any]) -> NDArray[Any]:
         """Give each node its network's value."""
-        return np.repeat(values, self.lengths, axis=0)
+        return values.repeat(self.lengths, axis=0)
+
+
+def repeats(values: Indices) -> NDArray[np.bool_]:
+    """Tell of each value whether it equals the one before."""
+    same = np.zeros(len(values), bool)
+    same[1:] = values[1:] == values[:-1]
+    return same
 
 
 def join(chains: Sequence[Sequence[PackedGraph]]) -> Batch:
     """Join each chain of parts into one network of a batch. Each chain must hold at least one node."""
     fields = PackedGraph(*map(b"".join, zip(*itertools.chain.from_iterable(chains), strict=True)))
     sizes = np.frombuffer(fields.sizes, np.intp).reshape(-1, 4)
-    _, touch_counts, buffer_counts, output_counts = sizes.T
+    node_counts, touch_counts, buffer_counts, output_counts = sizes.T
     first_node, _, first_buffer, first_output = (sizes.cumsum(0) - sizes).T
-    ends = np.cumsum([len(chain) for chain in chains])
+    part_counts = np.array([len(chain) for chain in chains])
+    ends = part_counts.cumsum()
+    firsts = ends - part_counts
 
-    owner = np.repeat(np.arange(len(sizes)), output_counts)
+    owner = np.arange(len(sizes)).repeat(output_counts)
     outputs = np.frombuffer(fields.outputs, np.intp) + first_buffer[owner]
     inputs = (first_buffer + buffer_counts - first_output)[owner] + np.arange(len(owner))
-    followed = ~np.isin(owner, ends - 1, kind="table") if len(owner) else np.zeros(0, bool)
+    has_next = np.ones(len(sizes), bool)
+    has_next[ends - 1] = False
+    followed = has_next[owner]
     same = np.arange(buffer_counts.sum())
     same[inputs[followed]] = outputs[followed]
     while (same[same] != same).any():  # A part may hand on what it was given.
         same = same[same]
 
     touches = np.frombuffer(fields.touches, _TOUCH)
-    buffer = same[touches["buffer"] + np.repeat(first_buffer, touch_counts)]
-    node = touches["node"] + np.repeat(first_node, touch_counts)
+    buffer = same[touches["buffer"] + first_buffer.repeat(touch_counts)]
+    node = touches["node"] + first_node.repeat(touch_counts)
     order = np.argsort(buffer.astype(np.min_scalar_type(len(same))), kind="stable")  # Narrow keys get a radix sort.
     columns = (column[order] for column in (node, buffer, touches["read_bytes"], touches["reads"], touches["writes"]))
-    numbers, starts = np.frombuffer(fields.numbers, NUMBERS), first_node[np.r_[0, ends[:-1]]]
+    numbers, lengths = np.frombuffer(fields.numbers, NUMBERS), np.add.reduceat(node_counts, firsts)
     features = np.frombuffer(fields.features, np.float32).reshape(-1, len(OP_FEATURES))
-    return Batch(starts, np.diff(starts, append=len(numbers)), features, numbers, Touches(*columns))
+    return Batch(first_node[firsts], lengths, features, numbers, Touches(*columns))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ...datasets.schema import Gpu
 from ...features import hardware
 from ...features.hardware import Floats
-from .batch import Batch
+from .batch import Batch, repeats
 from .op_rows import OP_FEATURES, squash
 
 _L2_SHARES = (0.15, 0.4, 1.0)  # Where data falls out of the cache is for the model to find.
@@ -40,7 +40,7 @@ def gnn_input(batch: Batch, gpu: Gpu) -> GnnInput:
         *np.log1p((cache.cold_bytes * (20 / hardware.bytes_per_us(gpu) / us)).astype(np.float32)) / 2,
         squash(cache.distance_l2),
         cache.has_weights,
-        follows & (op_id == np.roll(op_id, 1)),
+        follows & repeats(op_id),
     ]
     per_graph = [
         squash(cache.weights_l2),
@@ -69,35 +69,32 @@ def _cache_state(batch: Batch, gpu: Gpu) -> _CacheState:
     """Estimate which operands other operators have pushed out of the cache. Timed alone, an operator finds them all."""
     touches, own = batch.touches, batch.numbers["traffic_bytes"] / gpu.l2_bytes
     count, traffic = len(own), own.cumsum()
-    seen = np.r_[False, touches.buffer[1:] == touches.buffer[:-1]][: len(touches.buffer)]
+    seen = repeats(touches.buffer)
     again, first = np.flatnonzero(touches.reads & seen), np.flatnonzero(touches.reads & ~seen)
 
     reader, size = touches.node[again], touches.read_bytes[again]
     age = (traffic - own / 2)[reader] - traffic[touches.node[again - 1]]
     stalest = np.zeros(count)
     np.maximum.at(stalest, reader, age)
-    cold = [np.bincount(reader, size * share, count) for share in _cold_shares(age)]
+    activations = np.array([np.bincount(reader, gone, count) for gone in size * _gone_shares(age)])
 
     # The last replay left the weights behind, and since then all other weights and some activations have passed.
     weight_bytes = np.bincount(touches.node[first], touches.read_bytes[first], count)
     weights, largest = batch.sums(weight_bytes) / gpu.l2_bytes, np.maximum.reduceat(own, batch.starts)
-    cold += [weight_bytes * batch.spread(share) for share in _cold_shares(weights + largest)]
+    parameters = weight_bytes * _gone_shares(weights + largest).repeat(batch.lengths, axis=1)
     has_weights = np.zeros(count, bool)
     has_weights[touches.node[first]] = True
-    evicted = np.bincount(reader, size * _evicted(age), count) + weight_bytes * batch.spread(
-        _evicted(weights + largest)
-    )
-    return _CacheState(np.array(cold), evicted, stalest, has_weights, weights, largest)
+    cold, evicted = np.concatenate([activations[:-1], parameters[:-1]]), activations[-1] + parameters[-1]
+    return _CacheState(cold, evicted, stalest, has_weights, weights, largest)
 
 
-def _cold_shares(age_l2: Floats) -> list[Floats]:
+def _gone_shares(age_l2: Floats) -> Floats:
+    """Return the shares of data that have left the cache: a row for each of _L2_SHARES, and one for what surely has.
+
+    That is none within one cache's worth of traffic, and all after one and a half.
+    """
     cube = age_l2 * age_l2 * age_l2
-    return [cube / (cube + share**3) for share in _L2_SHARES]
-
-
-def _evicted(age_l2: Floats) -> Floats:
-    """Return the share that is surely gone: none within one cache's worth of traffic, and all after one and a half."""
-    return np.clip(2 * age_l2 - 2, 0, 1)
+    return np.array([*(cube / (cube + share**3) for share in _L2_SHARES), np.minimum(np.maximum(2 * age_l2 - 2, 0), 1)])
 
 
 def _edges(batch: Batch, later: NDArray[np.intp]) -> NDArray[np.int32]:
@@ -107,5 +104,5 @@ def _edges(batch: Batch, later: NDArray[np.intp]) -> NDArray[np.int32]:
     linked = touches.reads[1:] & touches.writes[last_write] & (touches.buffer[last_write] == touches.buffer[1:])
     producers, consumers = touches.node[last_write[linked]], touches.node[1:][linked]
     sources, targets = [producers, consumers, later - 1], [consumers, producers, later]
-    relations = np.repeat(np.arange(RELATIONS), list(map(len, sources)))
+    relations = np.arange(RELATIONS).repeat(list(map(len, sources)))
     return np.array([np.concatenate(sources), np.concatenate(targets), relations], np.int32)

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...features.hardware import Floats
 from ..operators.predict import Basis
-from .batch import Batch
+from .batch import Batch, repeats
 from .op_rows import BASES, ID_LIMIT
 
 COVERAGE = 0.9
@@ -34,8 +35,8 @@ def uncertainties(batch: Batch) -> Floats:
     numbers, network = batch.numbers, batch.spread(np.arange(len(batch.starts)))
     key = network * ID_LIMIT + numbers["prediction_id"]
     order = np.argsort(key)
-    firsts = np.flatnonzero(np.diff(key[order], prepend=-1))
-    rows, counts = order[firsts], np.diff(firsts, append=len(key))
+    is_first = ~repeats(key[order])
+    rows, counts = order[is_first], np.bincount(is_first.cumsum())[1:]
     owner = network[rows]
     shares = counts * numbers["us"][rows] / batch.sums(numbers["us"])[owner]
     weighted = shares * np.minimum(numbers["uncertainty"][rows], MAX_UNCERTAINTY)
@@ -45,7 +46,13 @@ def uncertainties(batch: Batch) -> Floats:
 
 def untimed_shares(batch: Batch) -> Floats:
     """Return the share of each network's time that rests on a fitted card's spec sheet, and not on its timings."""
-    return batch.sums(batch.numbers["us"] * batch.numbers["untimed"]) / batch.sums(batch.numbers["us"])
+    return _time_shares(batch, batch.numbers["untimed"])
+
+
+def _time_shares(batch: Batch, shares: NDArray[Any]) -> Floats:
+    """Return the share of each network's time, given that of each node's. On a measured GPU they are mostly zero."""
+    us = batch.numbers["us"]
+    return batch.sums(us * shares) / batch.sums(us) if shares.any() else np.zeros(len(batch.starts))
 
 
 @dataclass(frozen=True)
@@ -75,9 +82,8 @@ class Intervals:
 
     def bounds_us(self, total_us: Floats, batch: Batch) -> tuple[Floats, Floats]:
         low = high = np.ones(len(total_us))
-        us = batch.numbers["us"]
         for basis, factor in _UNBACKED_FACTORS.items():
-            share = batch.sums(us * (batch.numbers["basis"] == BASES.index(basis))) / batch.sums(us)
+            share = _time_shares(batch, batch.numbers["basis"] == BASES.index(basis))
             low, high = low - share * (1 - 1 / factor), high + share * (factor - 1)
         signs = uncertainties(batch)
         half_width = self.half_width(signs)

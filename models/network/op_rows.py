@@ -42,7 +42,7 @@ class OpRow(NamedTuple):
 
 def squash(ratio: Floats | float) -> Floats:
     """Put a ratio on a log scale, bounded so that a network of any size looks like one in the data."""
-    return np.asarray(np.log(np.clip(ratio, 0.02, 8)) / 2)
+    return np.asarray(np.log(np.minimum(np.maximum(ratio, 0.02), 8)) / 2)
 
 
 def bandwidth_feature(gpu: Gpu) -> float:
