@@ -14,6 +14,7 @@ from .scheduler import Scheduler
 
 _MAX_SHARED_READS, _MAX_READS, _MAX_OPERATIONS = 4, 8, 30  # Inductor stores a formula that has grown past these.
 _MAX_UNROLLED_ROW = 7
+_NEVER_SPLIT = ("argmax", "argmin")  # One block walks each row, however long.
 _OPAQUE_LOAD = Load(0, BROADCAST, False)  # It orders the kernels, but nothing can be fused across it.
 
 
@@ -50,7 +51,10 @@ class Builder:
             for result in results:
                 result.body = _unrolled(body, space, dims)
             return list(map(whole, results))
-        self._reduce_in_stages(body, loop, list(results))
+        if name in _NEVER_SPLIT:
+            self.scheduler.add(Scheduled(self.call, body, list(results), loop))
+        else:
+            self._reduce_in_stages(body, loop, list(results))
         return list(map(whole, results))
 
     def reduce_windows(self, results: Sequence[Value], name: str, reads: Sequence[Read], window: int) -> None:

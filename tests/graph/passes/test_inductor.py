@@ -93,6 +93,11 @@ def test_a_reduction_with_few_rows_is_split():
     assert (first.rows * first.row_length, second.rows, second.row_length) == (2**22, 1, first.rows)
 
 
+def test_an_argmax_is_never_split():
+    (kernel,) = (Fused.of(node.op) for node in compiled(Body(lambda _, x: x.argmax(-1)), (4, 100_000)).nodes)
+    assert (kernel.rows, kernel.row_length) == (4, 100_000)
+
+
 @pytest.mark.parametrize(("precision", "expected"), [("fp32", ["mm", "bias+relu"]), ("fp16", ["addmm", "relu"])])
 def test_a_bias_leaves_its_matmul_only_in_float32(precision, expected):
     assert launches(nn.Sequential(nn.Linear(256, 256), nn.ReLU()), TOKENS, precision=precision) == expected
