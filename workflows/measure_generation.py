@@ -35,7 +35,7 @@ def measure_generation(model: LanguageModel, job: GenerationJob, config: RunConf
     """Time a greedy `generate` a few times after a first one, and keep the run with the median total."""
     hardware, predictor = rig
     device = hardware.describe().name
-    model.check_length(model.prompt_inputs(job.batch, job.prompt)[1] + job.new - 1)
+    model.check_length(job.prompt, job.new)
     predicted = predictor.predict_generation_with(replace(config, mode="eager"), model, job) if predictor else None
     try:
         with torch.no_grad(), tf32_restored():

@@ -24,10 +24,27 @@ def estimate(
     model: LanguageModel, job: GenerationJob, config: RunConfig, predict: Callable[[Graph], Prediction], gpu_bytes: int
 ) -> Generation:
     """Return what `Predictor.predict_generation` does. `predict` gives a graph's time in the config's mode."""
+    found = _from_steps(model, job, config, predict, gpu_bytes)
+    if found.max_batch > job.batch and _copies_weights(found.last_step, config):
+        fuller = _from_steps(model, replace(job, batch=found.max_batch), config, predict, gpu_bytes)
+        return replace(found, max_batch=fuller.max_batch)
+    return found
+
+
+def _copies_weights(step: Prediction, config: RunConfig) -> bool:
+    """Say whether autocast or int8 layers copy the weights, which hides how a small batch's peak will grow."""
+    has_int8 = any(tensor.dtype == "int8" for layer in step.layers for tensor in layer.op.inputs)
+    return has_int8 or bool(config.arithmetic.autocast)
+
+
+def _from_steps(
+    model: LanguageModel, job: GenerationJob, config: RunConfig, predict: Callable[[Graph], Prediction], gpu_bytes: int
+) -> Generation:
     inputs, first = model.prompt_inputs(job.batch, job.prompt)
     last, grows = first + max(job.new - 2, 0), job.cache == "dynamic"  # The last token is never fed back.
+    notices = model.check_length(job.prompt, job.new)
     start = model.prefill(inputs, None if grows else last + 1, replace(config, compile=False))
-    notices = model.notices(start.state, first + job.new - 1)
+    notices += model.notices(start.state)
     notices += [_GROWING_SHAPES] if config.compile and grows else []
     lengths = sampled_lengths(first, last, caches.windows_of(start.state.cache), grows)
     steps = [model.decode(start.state, length, config) for length in lengths]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....errors import import_extra
+from ....errors import TilewaveError, import_extra
 from ...memory import allocated
 from ...pytorch.holders import within
 
@@ -14,18 +14,30 @@ _GROWING = {"keys": -2, "values": -2, "indexer_keys": 1}  # A layer's tensors th
 _COUNTERS = ("cumulative_length", "cumulative_length_int")  # In which a sliding layer counts all the tokens so far.
 
 
-def new_cache(config: Any, capacity: int | None) -> Any:
-    """Return the empty cache that `generate` would make: a static one for `capacity` tokens, or else a growing one."""
-    transformers, text = import_extra("transformers"), config.get_text_config(decoder=True)
+def new_cache(model: Any, capacity: int | None) -> Any:
+    """Return the empty cache that `generate` would make: a static one for `capacity` tokens, or else a growing one.
+
+    A model with a cache of its own kind gets None, and makes one in its first call.
+    """
+    if not model._supports_default_dynamic_cache():
+        if capacity:
+            raise TilewaveError(f"{type(model).__name__} still makes a cache of its own kind")
+        return None
+    transformers, text = import_extra("transformers"), model.config.get_text_config(decoder=True)
     cache = transformers.StaticCache(text, capacity) if capacity else transformers.DynamicCache(config=text)
-    if config.is_encoder_decoder:
-        return transformers.EncoderDecoderCache(cache, transformers.DynamicCache(config=text))
+    if model.config.is_encoder_decoder:  # The decoder's sliding windows do not apply to the encoder's result.
+        return transformers.EncoderDecoderCache(cache, transformers.DynamicCache())
     return cache
 
 
 def layers_of(cache: Any) -> list[Any]:
     """Return the layers that decoding adds to, which leaves out those for an encoder's result."""
-    return list(getattr(cache, "self_attention_cache", cache).layers)
+    return list(getattr(getattr(cache, "self_attention_cache", cache), "layers", ()))
+
+
+def capacity_of(cache: Any) -> int:
+    """Return the tokens that a static cache has room for, or 0 for any other."""
+    return max((getattr(layer, "max_cache_len", 0) for layer in layers_of(cache)), default=0)
 
 
 def tensors_of(cache: Any) -> list[Tensor]:

@@ -15,7 +15,6 @@ from ....errors import TilewaveError
 from ...config import RunConfig
 from ...graph import Graph
 from ...notice import Notice
-from ...pytorch.convert import tensors_in
 from ...pytorch.trace import trace_call
 from ..common.axes import BATCH, SEQ_LEN
 from . import caches
@@ -25,7 +24,7 @@ from .positions import positions_of
 from .reader import open_config
 
 _AUTO_CLASSES = tuple(f"AutoModelFor{task}" for task in ("Seq2SeqLM", "SpeechSeq2Seq", "CausalLM", "ImageTextToText"))
-_CACHE_NAMES = ("past_key_values", "cache_params", "cache")  # The last replaces the others in newer transformers.
+_CACHE_NAMES = ("past_key_values", "cache_params", "state", "cache")  # Newer transformers has only the last.
 _OWN_CACHE = Notice("own_cache", "the model has a cache of its own kind, whose growth may be missed", "cache")
 _EXPERTS_BY_GPU = Notice(
     "assumed_branch", "transformers chooses how to run the experts by the GPU: assumed grouped matmuls", "experts"
@@ -37,7 +36,7 @@ class DecodingState(NamedTuple):
 
     tokens: Tensor
     cache: Any
-    encoded: Tensor | None  # The encoder's result.
+    encoded: Any  # The encoder's output record, or None.
 
 
 class _Step(nn.Module):
@@ -48,53 +47,55 @@ class _Step(nn.Module):
         self.model, takes = model, inspect.signature(model.forward).parameters
         self.cache_name = next(name for name in _CACHE_NAMES if name in takes)
         self.options = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
+        self.has_alibi = hasattr(model.base_model, "build_alibi_tensor")
 
-    def run(self, inputs: dict[str, Any], cache: Any) -> DecodingState:
+    def run(self, tokens: Tensor, cache: Any, encoded: Any) -> DecodingState:
+        inputs = {"input_ids": tokens} if encoded is None else {"decoder_input_ids": tokens, "encoder_outputs": encoded}
+        if self.has_alibi and (capacity := caches.capacity_of(cache)):  # The biases get their length from the mask.
+            inputs["attention_mask"] = tokens.new_ones(len(tokens), capacity)
         outputs = self.model(**inputs, **{self.cache_name: cache}, **self.options, use_cache=True, return_dict=True)
-        tokens = outputs.logits[:, -1].to(torch.float32, copy=True).argmax(-1, keepdim=True)
-        return DecodingState(tokens, outputs.get(self.cache_name), outputs.get("encoder_last_hidden_state"))
+        picked = outputs.logits[:, -1].to(torch.float32, copy=True).argmax(-1, keepdim=True)
+        return DecodingState(picked, getattr(outputs, self.cache_name, cache), encoded)  # Not all return their cache.
 
 
 def _with_tensors(state: DecodingState) -> tuple[list[Tensor], DecodingState]:
     """Put the tensors that outlive a step before its state, so that the tracer takes them for its results."""
-    return [*tensors_in([state.tokens, state.encoded]), *caches.tensors_of(state.cache)], state
+    return [state.tokens, *caches.tensors_of(state.encoded), *caches.tensors_of(state.cache)], state
 
 
 class _Prefill(_Step):
     def forward(self, inputs: dict[str, Tensor], capacity: int | None) -> Any:
-        return _with_tensors(self.run(inputs, caches.new_cache(self.model.config, capacity)))
+        cache = caches.new_cache(self.model, capacity)
+        if "decoder_input_ids" not in inputs:
+            return _with_tensors(self.run(inputs["input_ids"], cache, None))
+        prompt = {name: tensor for name, tensor in inputs.items() if name != "decoder_input_ids"}
+        encoded = self.model.get_encoder()(**prompt, return_dict=True)
+        return _with_tensors(self.run(inputs["decoder_input_ids"], cache, encoded))
 
 
 class _Decode(_Step):
-    def forward(self, tokens: Tensor, cache: Any, encoded: Tensor | None) -> Any:
-        return _with_tensors(self.run(_next_inputs(tokens, encoded), cache))
+    def forward(self, tokens: Tensor, cache: Any, encoded: Any) -> Any:
+        return _with_tensors(self.run(tokens, cache, encoded))
 
 
 class _RepeatedDecode(_Step):
     """Decodes a token, and then takes it out of the cache again, so that every call does the same work."""
 
-    encoded: Tensor | None
-
-    def __init__(self, model: Any, cache: Any, encoded: Tensor | None) -> None:
+    def __init__(self, model: Any, cache: Any, encoded: Any) -> None:
         super().__init__(model)
-        self.cache, self.cache_layers = cache, caches.layers_of(cache)
-        self.register_buffer("encoded", encoded)
-        for index, tensor in enumerate(caches.tensors_of(cache)):  # As buffers, they are cast with the model.
-            self.register_buffer(f"cached_{index}", tensor)
+        self.cache, self.cache_layers, self.encoded = cache, caches.layers_of(cache), encoded
+        for index, tensor in enumerate(caches.tensors_of(encoded) + caches.tensors_of(cache)):
+            self.register_buffer(f"cached_{index}", tensor)  # As buffers, they are cast with the model.
 
     def forward(self, tokens: Tensor) -> Any:
         before = [(layer.keys, layer.values) for layer in self.cache_layers]
         for layer in self.cache_layers:
             layer.device = tokens.device
-        picked = self.run(_next_inputs(tokens, self.encoded), self.cache).tokens
+        picked = self.run(tokens, self.cache, self.encoded).tokens
         after = [(layer.keys, layer.values) for layer in self.cache_layers]
         for layer, (keys, values) in zip(self.cache_layers, before, strict=True):
             caches.take_back(layer, keys, values)
         return picked, after
-
-
-def _next_inputs(tokens: Tensor, encoded: Tensor | None) -> dict[str, Any]:
-    return {"input_ids": tokens} if encoded is None else {"decoder_input_ids": tokens, "encoder_outputs": (encoded,)}
 
 
 class TracedStep(NamedTuple):
@@ -124,18 +125,25 @@ class LanguageModel:
         inputs = dict(self._opened.arguments(sizes))
         return inputs, inputs["decoder_input_ids"].shape[1]
 
-    def check_length(self, tokens: int) -> list[Notice]:
+    def check_length(self, prompt: int, new: int) -> list[Notice]:
         """Refuse more tokens than the model has positions for, or return a notice if it can still run them."""
-        return self._positions.check(tokens)
+        decoded = self.prompt_inputs(1, prompt)[1] + new - 1  # The last token is never fed back.
+        return self._positions.check(max(prompt, decoded))
 
-    def notices(self, state: DecodingState, tokens: int) -> list[Notice]:
-        """Return what is doubtful about decoding from `state` to this many tokens, and refuse what is impossible."""
-        notices = self.check_length(tokens) + [_OWN_CACHE] * caches.has_own_layers(state.cache)
+    def notices(self, state: DecodingState) -> list[Notice]:
+        """Return what is doubtful about decoding from `state`."""
+        notices = [_OWN_CACHE] * caches.has_own_layers(state.cache)
         return notices + [_EXPERTS_BY_GPU] * _runs_experts_by(self._opened.model, "auto")
 
     def prefill(self, inputs: dict[str, Tensor], capacity: int | None, config: RunConfig) -> TracedStep:
         """Trace the step that gives the first token. `capacity` is the length of a static cache."""
-        traced = trace_call(self._prefill, (inputs, capacity), config)
+        try:
+            traced = trace_call(self._prefill, (inputs, capacity), config)
+        except TilewaveError as error:
+            if not capacity:
+                raise
+            self.prefill(inputs, None, config)  # If this fails too, the cache is not the cause.
+            raise TilewaveError(f"the model needs the dynamic cache. With a static one, {error}") from error
         state: DecodingState = traced.result[1]
         if not caches.bytes_of(state.cache):
             raise TilewaveError(f"{type(self._opened.model).__name__} fills no cache, so it is no decoder")

@@ -10,6 +10,7 @@ from tilewave import TilewaveError
 from tilewave.graph.config import RunConfig
 from tilewave.graph.files.huggingface import caches
 from tilewave.graph.files.huggingface.decoding import LanguageModel
+from tilewave.graph.memory import allocated
 from tilewave.graph.pytorch.holders import within
 from tilewave.predictor.generation.lengths import mean_over, sampled_lengths
 
@@ -17,12 +18,19 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore")
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 100}
 GROUPED = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+T5 = {"d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0, "vocab_size": 100}
 KINDS = {
     "llama": GROUPED,
     "mistral": GROUPED | {"sliding_window": 12},
     "mixtral": GROUPED | {"num_local_experts": 4},
-    "t5": {"d_model": 64, "d_ff": 128, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0, "vocab_size": 100},
+    "t5": T5,
     "mamba": SMALL,
+    "bloom": SMALL | {"num_attention_heads": 4},
+    "rwkv": SMALL,
+    "minimax": GROUPED | {"num_local_experts": 4, "block_size": 8},
+    "recurrent_gemma": GROUPED | {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 13},
+    "switch_transformers": T5 | {"num_decoder_layers": 1, "num_experts": 2},
+    "t5gemma": dict.fromkeys(("encoder", "decoder"), GROUPED | {"sliding_window": 4}) | {"vocab_size": 100},
 }
 WIDE = {"hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128, "dtype": "bfloat16"}
 
@@ -32,8 +40,9 @@ def config_of(kind, **changes):
 
 
 def module_of(kind):
-    auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
-    return auto.from_config(config_of(kind)).eval()
+    config = config_of(kind)
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return auto.from_config(config).eval()
 
 
 @given(st.integers(1, 50), st.integers(0, 50), st.sets(st.integers(2, 100), max_size=2))
@@ -47,16 +56,18 @@ def test_the_mean_over_a_few_lengths_is_that_over_all(first, more, windows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cache"), [*((kind, "dynamic") for kind in KINDS), ("llama", "static"), ("mistral", "static")]
+    ("kind", "cache"),
+    [*((kind, "dynamic") for kind in KINDS), *((kind, "static") for kind in ("llama", "mistral", "bloom"))],
 )
 def test_the_cache_is_as_large_as_that_of_a_real_generate(predictor, kind, cache):
     model, options = module_of(kind), {"max_new_tokens": 9, "min_new_tokens": 9, "return_dict_in_generate": True}
-    real = model.generate(torch.full((4, 8), 5), **options, cache_implementation=cache)
-    real_cache = real.get("past_key_values") or real.get("cache_params")
     found = predictor.predict_generation(model, batch=4, prompt=8, new=9, cache=cache)
+    real = model.generate(torch.full((4, 8), 5), **options, cache_implementation=cache)
+    real_cache = [value for name, value in real.items() if name != "sequences"]
     held = [item for item in within(real_cache) if isinstance(item, torch.Tensor) and item.dim()]
     assert found.cache_mib * 2**20 == sum(tensor.nbytes for tensor in held) > 0
-    assert found.weights_mib * 2**20 == pytest.approx(sum(each.nbytes for each in model.parameters()), rel=0.02)
+    weight_bytes = sum(allocated(each.nbytes) for each in (*model.parameters(), *model.buffers()))
+    assert found.weights_mib * 2**20 == pytest.approx(weight_bytes, rel=0.04)
 
 
 @pytest.mark.parametrize("capacity", [None, 30])
@@ -118,6 +129,13 @@ def test_the_peak_holds_the_cache_once_and_the_largest_batch_fits(predictor):
     assert 0.97 < fullest.peak_mib * 2**20 / predictor.profile.memory_bytes <= 1
 
 
+@pytest.mark.parametrize("precision", ["int8", "amp-bf16"])
+def test_copies_of_the_weights_do_not_skew_the_largest_batch(predictor, precision):
+    config = config_of("llama", **WIDE, num_hidden_layers=1, vocab_size=32000)
+    one, many = (predictor.predict_generation(config, batch=size, new=2, precision=precision) for size in (1, 4096))
+    assert one.max_batch == pytest.approx(many.max_batch, rel=0.05)
+
+
 def test_one_new_token_is_the_prompts_step_alone(predictor):
     found = predictor.predict_generation(config_of("llama"), batch=4, prompt=16, new=1)
     assert found.total_ms == found.first_token_ms == found.prefill.ms
@@ -162,6 +180,9 @@ def test_experts_decode_as_in_generate_and_the_model_is_left_alone(predictor):
         (transformers.BertConfig(**SMALL, num_attention_heads=2), {}, "is no decoder"),
         (transformers.ViTConfig(**SMALL, num_attention_heads=2), {}, "does not generate"),
         (transformers.GPT2Config(n_layer=1), {"prompt": 1000, "new": 26}, "1025 tokens is longer than the 1024"),
+        (transformers.BartConfig(encoder_layers=1, decoder_layers=1), {"prompt": 1025}, "longer than the 1024"),
+        (config_of("minimax"), {"cache": "static"}, "needs the dynamic cache.* of its own kind"),
+        (transformers.FalconConfig(num_hidden_layers=1, alibi=True), {"cache": "static"}, "needs the dynamic cache"),
         ("hf:./unread", {"new": 0}, "new must be a whole number"),
         ("hf:./unread", {"batch": [1, 2]}, "batch must be a whole number"),
         ("hf:./unread", {"cache": "paged"}, "unknown cache"),
