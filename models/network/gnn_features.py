@@ -76,7 +76,7 @@ def _cache_state(batch: Batch, gpu: Gpu) -> _CacheState:
     age = (traffic - own / 2)[reader] - traffic[touches.node[again - 1]]
     stalest = np.zeros(count)
     np.maximum.at(stalest, reader, age)
-    activations = np.array([np.bincount(reader, gone, count) for gone in size * _gone_shares(age)])
+    activations = np.array([np.bincount(reader, gone, count) for gone in size * _gone_shares(age)], float)
 
     # The last replay left the weights behind, and since then all other weights and some activations have passed.
     weight_bytes = np.bincount(touches.node[first], touches.read_bytes[first], count)

@@ -1,5 +1,6 @@
 """Predictions under torch.compile."""
 
+import gc
 import json
 import random
 from functools import partial
@@ -10,6 +11,7 @@ from torch import nn
 
 import tilewave
 from tilewave import TilewaveError
+from tilewave.graph.passes.pipeline import PASSES
 
 SHAPE, OPTIONS = (32, 64, 56, 56), {"precision": "fp16"}
 
@@ -36,6 +38,13 @@ def test_compiling_saves_time_and_each_kernel_names_its_modules(predictor):
     assert sum(layer.us for layer in fused.layers) == pytest.approx(fused.ms * 1e3)
     assert ("0.body.0", "0.body.1", "0.body.2") in [layer.modules for layer in fused.layers]
     assert all(layer.module in layer.modules and layer.bound for layer in (*fused.layers, *plain.layers))
+
+
+def test_the_garbage_collector_is_paused_while_a_module_is_compiled(predictor, monkeypatch):
+    collecting, compile_graph = [], PASSES["compile"]
+    monkeypatch.setitem(PASSES, "compile", lambda graph: collecting.append(gc.isenabled()) or compile_graph(graph))
+    predictor.predict(network(), SHAPE, compile=True, **OPTIONS)
+    assert collecting == [False] and gc.isenabled()
 
 
 @pytest.mark.parametrize("options", [{}, {"train": True, "optimizer": "adamw"}, {"mode": "eager"}, {"fold_bn": True}])
