@@ -44,12 +44,17 @@ class Dataset:
         return self.tables["survey"]
 
     @property
+    def heuristic(self) -> pa.Table:
+        return self.tables["heuristic"]
+
+    @property
     def gpu(self) -> Gpu:
         return self.latest_run.gpu
 
     @property
     def latest_run(self) -> Run:
-        return max(self.runs.values(), key=lambda run: run.started)
+        """The latest run that had the GPU, if any had."""
+        return max(self.runs.values(), key=lambda run: (not run.is_heuristic, run.started))
 
     def items(self) -> set[str]:
         """Return the JSON of every operator and recipe that was measured uncompiled, or that failed so."""
@@ -84,6 +89,7 @@ class Dataset:
             "compiled_networks": len(self.compiled["recipe"].unique()),
             "compiled_families": len(self.compiled["family"].unique()),
             "surveyed": len(pc.list_flatten(self.survey["picks"]).drop_null()),
+            "heuristic_answers": len(pc.list_flatten(self.heuristic["picks"]).drop_null()),
             "failures": self.tables["failures"].num_rows,
             "median_spread": float(np.median(spreads)) if len(spreads) else None,
             "runs": [run.to_record() for run in sorted(self.runs.values(), key=lambda run: run.started)],

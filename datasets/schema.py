@@ -10,11 +10,9 @@ from .io.forms import ANYTHING, TEXT, Rule, between, check_form, whole
 
 FORMAT_VERSION = 2
 PACKED_FORMAT = 3  # Of an `ops.parquet` that is packed. It is written only on request.
-COMPILED_FORMAT = 4  # Of a compiled run's journal, and of `compiled.parquet`, which is written only if it has rows.
-TABLES_SINCE = {
-    "survey": 2,
-    "compiled": COMPILED_FORMAT,
-}  # The format that added a table, if not the first.
+# The format that added a table, if not the first. A table after FORMAT_VERSION is written only if it has rows.
+TABLES_SINCE = {"survey": 2, "compiled": 4, "heuristic": 5}
+NEWEST_FORMAT = max(TABLES_SINCE.values())
 GPU_FORM = {
     "name": TEXT,
     "capability": Rule(lambda text: type(text) is str and bool(re.fullmatch(r"\d+\.\d+", text)), 'a version, as "9.0"'),
@@ -60,6 +58,16 @@ class Run:
         """Whether it measured networks under `torch.compile`. Such a run measures nothing else."""
         return "compile" in self.method
 
+    @property
+    def is_heuristic(self) -> bool:
+        """Whether it asked cuDNN's heuristic. Such a run measures nothing, and may not have had its GPU."""
+        return "heuristic" in self.method
+
+    @property
+    def journal_format(self) -> int:
+        own_table = "compiled" if self.is_compiled else "heuristic" if self.is_heuristic else None
+        return TABLES_SINCE[own_table] if own_table else FORMAT_VERSION
+
     def to_record(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -96,6 +104,13 @@ _NETWORK = {
     "peak_bytes": pa.int64(),
 }
 _TIMED_KERNEL = pa.struct({"name": pa.string(), "us": pa.float32(), "rows": pa.int64(), "row_length": pa.int64()})
+_BATCH = {
+    "seed": pa.string(),
+    "run": pa.string(),
+    "checksum": pa.uint32(),
+    "choices": pa.list_(pa.string()),
+    "picks": pa.list_(pa.uint16()),
+}
 # The first column of each table says what was measured. With `run` it identifies a row.
 _COLUMNS = {
     "ops": {
@@ -109,13 +124,8 @@ _COLUMNS = {
     },
     "networks": _NETWORK,
     "failures": {"item": pa.string(), "run": pa.string(), "reason": pa.string()},
-    "survey": {
-        "seed": pa.string(),
-        "run": pa.string(),
-        "checksum": pa.uint32(),
-        "choices": pa.list_(pa.string()),
-        "picks": pa.list_(pa.uint16()),
-    },
+    "survey": _BATCH,
     "compiled": _NETWORK | {"compile_s": pa.float32(), "kernels": pa.list_(_TIMED_KERNEL)},
+    "heuristic": _BATCH,
 }
 TABLES = {name: pa.schema(columns) for name, columns in _COLUMNS.items()}

@@ -16,7 +16,7 @@ from . import packed_ops
 from .dataset import Dataset, check_compatible, check_rows, union
 from .io.atomic import write_atomically, writing
 from .io.reading import check_format, damage_reported
-from .schema import COMPILED_FORMAT, FORMAT_VERSION, PACKED_FORMAT, TABLES, TABLES_SINCE, Run
+from .schema import FORMAT_VERSION, NEWEST_FORMAT, PACKED_FORMAT, TABLES, TABLES_SINCE, Run
 
 BUNDLED = Path(__file__).with_name("bundled")
 JOURNAL = "journal.jsonl"
@@ -97,10 +97,11 @@ def _end_first_save(folder: Path) -> None:
 def _write_tables(dataset: Dataset, folder: Path, level: int, pack: bool) -> None:
     runs = [run.to_record() for run in dataset.runs.values()]
     for name, table in reversed(dataset.tables.items()):  # The format of `ops` says which tables to expect.
-        if name == "compiled" and not len(table):
+        version = max(FORMAT_VERSION, TABLES_SINCE.get(name, 1))
+        if version > FORMAT_VERSION and not len(table):
             continue
         sink, options = pa.BufferOutputStream(), {}
-        header = {"format": max(FORMAT_VERSION, TABLES_SINCE.get(name, 1)), "runs": runs}
+        header = {"format": version, "runs": runs}
         if name == "ops":
             table = _by_kernels(table)
             if pack:
@@ -111,7 +112,7 @@ def _write_tables(dataset: Dataset, folder: Path, level: int, pack: bool) -> Non
             compression="zstd",
             compression_level=level,
             data_page_size=2**24,
-            dictionary_pagesize_limit=2**26 if name == "survey" or pack else None,
+            dictionary_pagesize_limit=2**26 if name in ("survey", "heuristic") or pack else None,
             write_page_checksum=True,
             **options,
         )
@@ -161,7 +162,7 @@ def _read_table(path: Path) -> tuple[Dataset, int]:
     with damage_reported(f"{path} is missing, damaged or not from tilewave"):
         table = pq.ParquetFile(path, page_checksum_verification=True).read()
         header = json.loads(table.schema.metadata[b"tilewave"])
-        check_format(header, COMPILED_FORMAT, path, "header")
+        check_format(header, NEWEST_FORMAT, path, "header")
         empty = Dataset.from_rows([Run.from_record(run) for run in header["runs"]], {})
         table = packed_ops.unpack(table) if header["format"] == PACKED_FORMAT else table
         table = table.select(TABLES[path.stem].names).cast(TABLES[path.stem]).replace_schema_metadata()
@@ -174,7 +175,7 @@ def _read_journal(path: Path) -> Dataset:
     with damage_reported(f"{path} is damaged"):
         *lines, _cut_short = path.read_bytes().split(b"\n")
         header, *entries = map(json.loads, lines)
-        check_format(header, COMPILED_FORMAT, path, "header")
+        check_format(header, NEWEST_FORMAT, path, "header")
         rows: dict[str, list[dict[str, Any]]] = {}
         for table, row in entries:
             if not all(isinstance(row[column], str) for column in (TABLES[table].names[0], "run")):

@@ -10,7 +10,7 @@ from typing import IO, Any
 from . import store
 from .dataset import Dataset, check_compatible, union
 from .io.atomic import write_atomically, writing
-from .schema import COMPILED_FORMAT, FORMAT_VERSION, Run
+from .schema import Run
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def appending(folder: Path, run: Run) -> Iterator[Writer]:
         path = folder / store.JOURNAL
         if path.exists():
             store.save(before, folder)
-        header = {"format": COMPILED_FORMAT if run.is_compiled else FORMAT_VERSION, "run": run.to_record()}
+        header = {"format": run.journal_format, "run": run.to_record()}
         write_atomically(path, json.dumps(header).encode() + b"\n")
         with writing(path):
             journal = path.open("a", encoding="utf-8")

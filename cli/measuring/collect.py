@@ -61,28 +61,42 @@ def survey(
     seed: Annotated[int, typer.Option(min=0, help="Chooses the shapes.")] = 0,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
     workers: options.Workers = None,
+    train: Annotated[bool, typer.Option("--train", help="Survey the gradients of those operators.")] = False,
     algorithms: Annotated[bool, typer.Option("--algorithms", help="Time each of cuDNN's algorithms instead.")] = False,
     shapes: Annotated[Path | None, typer.Option(help="For --algorithms: more shapes, as DeepBench's CSV.")] = None,
+    heuristic: Annotated[
+        str | None,
+        typer.Option(metavar="DATASET", help="Ask cuDNN's heuristic instead, for this dataset's GPU. Needs no GPU."),
+    ] = None,
 ) -> None:
     """Record which kernels cuDNN and cuBLAS pick for many shapes, without timing them."""
     if shapes and not algorithms:
         raise TilewaveError("--shapes has no use without --algorithms")
+    if train + algorithms + bool(heuristic) > 1:
+        raise TilewaveError("--train, --algorithms and --heuristic are different surveys: run one after the other")
     out = checked_folder(out, [shapes])
     from ...collect.surveys.algorithms import survey_algorithms
-    from ...collect.surveys.kernels import Surveyed, survey
+    from ...collect.surveys.batches import Surveyed
+    from ...collect.surveys.heuristic import survey_heuristic
+    from ...collect.surveys.kernels import survey
     from ...collect.sweep.convolutions import cases
+    from ...datasets import store
 
     def describe(progress: Surveyed) -> str:
         what = "convolutions" if algorithms else f"operators ({progress.ops / progress.seconds:.0f}/s)"
         return f"{progress.seconds:.0f} s: {progress.ops:,} {what}"
 
-    run: dict[str, Any] = {"seconds": minutes * 60, "device": device, "workers": workers}
+    run: dict[str, Any] = {"seconds": minutes * 60, "workers": workers}
     with showing_progress(minutes, describe) as show:
         if algorithms:
-            count = survey_algorithms(out, cases(seed, shapes), on_progress=lambda *done: show(Surveyed(*done)), **run)
-            text, interrupted = f"{count:,} convolutions", False
+            run |= {"device": device, "on_progress": lambda *done: show(Surveyed(*done))}
+            text, interrupted = f"{survey_algorithms(out, cases(seed, shapes), **run):,} convolutions", False
         else:
-            end = survey(out, seed=seed, on_progress=show, **run)
+            run |= {"seed": seed, "on_progress": show}
+            if heuristic:
+                end = survey_heuristic(out, store.load(heuristic).latest_run, **run)
+            else:
+                end = survey(out, train=train, device=device, **run)
             text, interrupted = describe(end), end.interrupted
     _finish(text, out, interrupted)
 

@@ -79,6 +79,7 @@ def export(
 
 def _describe(facts: dict[str, Any]) -> str:
     compiled = f"compiled   {facts['compiled_networks']:,} networks, from {facts['compiled_families']:,} families"
+    heuristic = f"heuristic  {facts['heuristic_answers']:,} answers of cuDNN, for operators that were not run"
     lines = [
         f"GPU        {', '.join(facts['gpus'])}",
         f"operators  {facts['operators']:,} distinct, in {facts['operator_rows']:,} rows",
@@ -86,6 +87,7 @@ def _describe(facts: dict[str, Any]) -> str:
         f"networks   {facts['networks']:,}, from {facts['network_families']:,} families",
         *([compiled] if facts["compiled_networks"] else []),
         f"surveyed   {facts['surveyed']:,} operators, for their kernels alone",
+        *([heuristic] if facts["heuristic_answers"] else []),
         f"failures   {facts['failures']:,}",
     ]
     if facts["median_spread"] is not None:

@@ -51,7 +51,8 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
+    """Call the function `cudnn<name>`, and raise an error for a bad status."""
     if status := getattr(_library(), f"cudnn{name}")(*arguments):
         reason = _library().cudnnGetErrorString(status).decode()
         raise UnsupportedError(reason) if status in _UNSUPPORTED else RuntimeError(f"cudnn{name} gave {reason}")
@@ -60,7 +61,7 @@ def _call(name: str, *arguments: Any) -> None:
 @functools.cache
 def _handle(device: int) -> c_void_p:
     handle = c_void_p()
-    _call("Create", byref(handle))
+    call("Create", byref(handle))
     return handle
 
 
@@ -71,19 +72,19 @@ class Described:
         self.handle, dtype = _handle(torch.cuda.current_device()), convolution.dtype
         self.operands = [self._created(kind) for kind in ("Tensor", "Filter", "Tensor")]
         source, weight, output = (spec.shape for spec in convolution.tensors)
-        _call("SetTensor4dDescriptor", self.operands[0], _NCHW, _DATA_TYPES[dtype], *source)
-        _call("SetFilter4dDescriptor", self.operands[1], _DATA_TYPES[dtype], _NCHW, *weight)
-        _call("SetTensor4dDescriptor", self.operands[2], _NCHW, _DATA_TYPES[dtype], *output)
+        call("SetTensor4dDescriptor", self.operands[0], _NCHW, _DATA_TYPES[dtype], *source)
+        call("SetFilter4dDescriptor", self.operands[1], _DATA_TYPES[dtype], _NCHW, *weight)
+        call("SetTensor4dDescriptor", self.operands[2], _NCHW, _DATA_TYPES[dtype], *output)
         self.settings, self.math = self._created("Convolution"), _MATH_TYPES[dtype]
         steps = *convolution.pad, *convolution.stride, *convolution.dilation
-        _call("SetConvolution2dDescriptor", self.settings, *steps, _CROSS_CORRELATION, _FLOAT)
-        _call("SetConvolutionGroupCount", self.settings, convolution.groups)
-        _call("SetConvolutionMathType", self.settings, self.math)
+        call("SetConvolution2dDescriptor", self.settings, *steps, _CROSS_CORRELATION, _FLOAT)
+        call("SetConvolutionGroupCount", self.settings, convolution.groups)
+        call("SetConvolutionMathType", self.settings, self.math)
 
     def _created(self, kind: str) -> c_void_p:
         descriptor = c_void_p()
-        _call(f"Create{kind}Descriptor", byref(descriptor))
-        weakref.finalize(self, _call, f"Destroy{kind}Descriptor", descriptor).atexit = False
+        call(f"Create{kind}Descriptor", byref(descriptor))
+        weakref.finalize(self, call, f"Destroy{kind}Descriptor", descriptor).atexit = False
         return descriptor
 
     def _problem(self, direction: str) -> tuple[c_void_p, ...]:
@@ -93,13 +94,13 @@ class Described:
     def ranking(self, direction: str) -> list[str]:
         """Return the algorithms that cuDNN's heuristic proposes, best first."""
         ranked, count = (_Ranked * 32)(), c_int()
-        _call(f"GetConvolution{_NAMES[direction]}Algorithm_v7", *self._problem(direction), 32, byref(count), ranked)
+        call(f"GetConvolution{_NAMES[direction]}Algorithm_v7", *self._problem(direction), 32, byref(count), ranked)
         found = (ALGORITHMS[direction][entry.algorithm] for entry in ranked[: count.value] if not entry.status)
         return list(dict.fromkeys(found))
 
     def workspace_bytes(self, direction: str, algorithm: str) -> int:
         size, number = c_size_t(), ALGORITHMS[direction].index(algorithm)
-        _call(f"GetConvolution{_NAMES[direction]}WorkspaceSize", *self._problem(direction), number, byref(size))
+        call(f"GetConvolution{_NAMES[direction]}WorkspaceSize", *self._problem(direction), number, byref(size))
         return size.value
 
     def run(self, direction: str, algorithm: str, tensors: list[Tensor], workspace: Tensor) -> None:
@@ -107,9 +108,9 @@ class Described:
         first, second, result = ((self.operands[at], c_void_p(tensors[at].data_ptr())) for at in _ORDER[direction])
         choice = self.settings, ALGORITHMS[direction].index(algorithm)
         memory = c_void_p(workspace.data_ptr()), c_size_t(workspace.nbytes)
-        _call("SetStream", self.handle, c_void_p(torch.cuda.current_stream().cuda_stream))
+        call("SetStream", self.handle, c_void_p(torch.cuda.current_stream().cuda_stream))
         name = f"Convolution{_NAMES[direction]}"
-        _call(name, self.handle, byref(_ONE), *first, *second, *choice, *memory, byref(_ZERO), *result)
+        call(name, self.handle, byref(_ONE), *first, *second, *choice, *memory, byref(_ZERO), *result)
 
 
 def bind(op: Op, operands: list[Tensor]) -> Callable[[], Tensor]:

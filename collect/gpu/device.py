@@ -80,26 +80,32 @@ class Device:
         )
 
     def software(self) -> dict[str, str]:
-        versions = {"tilewave": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-        for library in ("torchvision", "timm", "transformers"):
-            for distribution in importlib.metadata.distributions(name=library):
-                versions.setdefault(library, distribution.version)
-        if self._nvml is not None:
-            cudnn = torch.backends.cudnn.version() or 0
-            versions |= _known(
-                driver=self._nvml.driver_version(),
-                cuda=str(torch.version.cuda),
-                cudnn=f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}",
-            )
-        return versions
+        if self._nvml is None:
+            return library_versions(with_cuda=False)
+        return library_versions(with_cuda=True) | _known(driver=self._nvml.driver_version())
 
     def new_run(self, **method: Any) -> Run:
         method |= {"timer": "clock", "cache": "warm", "host_cores": usable_cores()}
         if self._nvml is not None:
             method |= {"timer": "cuda-graph", "cudnn_benchmark": False}
             method |= _known(power_limit_w=self._nvml.power_limit_w())
-        started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        return Run(uuid.uuid4().hex[:12], started, self.describe(), self.software(), method)
+        return new_run(self.describe(), self.software(), method)
+
+
+def library_versions(*, with_cuda: bool) -> dict[str, str]:
+    versions = {"tilewave": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    for library in ("torchvision", "timm", "transformers"):
+        for distribution in importlib.metadata.distributions(name=library):
+            versions.setdefault(library, distribution.version)
+    if with_cuda:
+        cudnn = torch.backends.cudnn.version() or 0
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": f"{cudnn // 10000}.{cudnn // 100 % 100}.{cudnn % 100}"}
+    return versions
+
+
+def new_run(gpu: Gpu, software: dict[str, str], method: dict[str, Any]) -> Run:
+    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return Run(uuid.uuid4().hex[:12], started, gpu, software, method)
 
 
 def _known(**values: _Value | None) -> dict[str, _Value]:

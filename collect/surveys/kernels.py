@@ -3,38 +3,28 @@
 A call is captured and never run, so a survey needs a GPU's presence but only the host's time.
 """
 
-import contextlib
 import functools
-import itertools
-import time
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from ...datasets.writer import appending
 from ...errors import TilewaveError
+from ...graph.arguments import Conv
 from ...graph.op import Op
 from ...graph.pytorch.convert import DTYPES
 from ...graph.pytorch.tf32 import allow_tf32
 from ...graph.tensor import TensorSpec
-from ...graph.zoo.survey import checksum, survey_batch
+from ...graph.zoo.survey import GRADIENT_KINDS
 from ..gpu.device import cuda_device, reserved_bytes, usable_cores
 from ..gpu.launched import kernels_launched_by, names_kernels
-from ..workers.processes import farmed
+from .batches import Ask, Questions, Surveyed, batch_seeds, check_budget, run_survey
 
-_BATCHES_A_SEED = 10**6
 _OPERAND_BYTES = 2**29
 _SPARE_BYTES = 3 * 2**29  # For results and workspaces, so that the allocator seldom asks the driver.
 _WORKER_BYTES = 5 * 2**30
-
-
-class Surveyed(NamedTuple):
-    seconds: float
-    ops: int
-    interrupted: bool = False
 
 
 def survey(
@@ -42,35 +32,36 @@ def survey(
     *,
     seconds: float,
     seed: int = 0,
+    train: bool = False,
     device: str = "cuda",
     workers: int | None = None,
     on_progress: Callable[[Surveyed], None] = lambda _: None,
 ) -> Surveyed:
-    """Survey until the time is up or Ctrl-C is pressed. Batches that `out` already holds are skipped."""
-    if not seconds > 0:
-        raise TilewaveError(f"the time budget must be above zero, got {seconds}")
-    started = time.monotonic()
+    """Survey forward operators, or with `train` their gradients."""
+    check_budget(seconds)
     hardware = cuda_device(device, "a survey asks cuDNN and cuBLAS for their kernels, so it needs a CUDA GPU")
     if not names_kernels():
         raise TilewaveError("a survey records the names of kernels, so it needs a driver for CUDA 12.3 or later")
     workers = workers or max(1, min(usable_cores(), hardware.describe().memory_bytes // _WORKER_BYTES))
-    ops = 0
-    with appending(out, hardware.new_run(workers=workers, source=f"survey {seed}")) as writer:
-        known = set(writer.before.survey["seed"].to_pylist())
-        seeds = (batch for batch in itertools.count(seed * _BATCHES_A_SEED) if str(batch) not in known)
-        try:
-            with contextlib.closing(farmed(_set_up_worker, (device,), seeds, workers, started + seconds)) as rows:
-                for row in rows:
-                    writer.add("survey", row)
-                    ops += sum(pick is not None for pick in row["picks"])
-                    on_progress(Surveyed(time.monotonic() - started, ops))
-        except KeyboardInterrupt:
-            return Surveyed(time.monotonic() - started, ops, interrupted=True)
-    return Surveyed(time.monotonic() - started, ops)
+    run = hardware.new_run(workers=workers, source=f"survey {seed}")
+    questions = Questions(
+        "survey", functools.partial(_asker, device), batch_seeds(seed, GRADIENT_KINDS if train else ())
+    )
+    return run_survey(questions, out, run, seconds, on_progress)
 
 
-def _set_up_worker(device: str) -> Callable[[int], dict[str, Any]]:
-    return functools.partial(survey_row, launches=_KernelProbe(torch.device(device)).launches)
+def _asker(device: str) -> Ask:
+    return functools.partial(kernels_text, _KernelProbe(torch.device(device)).launches)
+
+
+def kernels_text(launches: Callable[[Op], list[dict[str, Any]]], op: Op) -> str:
+    """List the kernels that an operator launches, one to a line. The list is empty if the operator fails."""
+    if op.kind != "matmul" and Conv.of(op).depthwise:  # cuDNN would take long to compile a kernel for many of them.
+        return ""
+    try:
+        return "\n".join(f"{min(launch['launches'], 2)} {launch['name']}" for launch in launches(op))
+    except RuntimeError:
+        return ""
 
 
 class _KernelProbe:
@@ -93,24 +84,19 @@ class _KernelProbe:
     def launches(self, op: Op) -> list[dict[str, Any]]:
         if reserved_bytes() > self._limit_bytes:  # A rare, huge workspace must not stay cached.
             self._reserve()
-        args = [
-            self._views[arg.dtype].as_strided(arg.shape, arg.strides) if isinstance(arg, TensorSpec) else arg
-            for arg in (op.inputs if op.base_name == "addmm" else op.args)  # Its `beta` and `alpha` go only by keyword.
-        ]
         allow_tf32(op.tf32, op.tf32)
-        return kernels_launched_by(lambda: getattr(torch.ops.aten, op.base_name)(*args))
+        return kernels_launched_by(call_on(self._views, op))
 
 
-def survey_row(seed: int, launches: Callable[[Op], list[dict[str, Any]]]) -> dict[str, Any]:
-    """Survey one batch. An operator that fails gets no pick."""
-    ops = survey_batch(seed)
-    found = []
-    for op in ops:
-        try:
-            found.append("\n".join(f"{min(launch['launches'], 2)} {launch['name']}" for launch in launches(op)))
-        except RuntimeError:
-            found.append("")
-    choices = [choice for choice, _ in Counter(filter(None, found)).most_common()]  # This order packs best.
-    index = {choice: position for position, choice in enumerate(choices)}
-    picks = [index.get(choice) for choice in found]
-    return {"seed": str(seed), "checksum": checksum(ops), "choices": choices, "picks": picks}
+def call_on(memory: Mapping[str, Tensor], op: Op) -> Callable[[], Any]:
+    """Return a surveyed operator's call. Its operands are views of one block, which `memory` has for each dtype."""
+
+    def placed(args: Sequence[Any]) -> list[Any]:
+        return [memory[x.dtype].as_strided(x.shape, x.strides) if isinstance(x, TensorSpec) else x for x in args]
+
+    if op.is_gradient:
+        grad, wanted, source, weight, _, *options = placed(op.args)
+        mask = [part in wanted for part in range(3)]
+        return functools.partial(torch.ops.aten.convolution_backward, grad, source, weight, None, *options, mask)
+    args = op.inputs if op.base_name == "addmm" else op.args  # Its `beta` and `alpha` go only by keyword.
+    return functools.partial(getattr(torch.ops.aten, op.base_name), *placed(args))

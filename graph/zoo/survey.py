@@ -1,4 +1,4 @@
-"""Seeded batches of convolutions and matrix products, for a survey of the kernels that the libraries pick.
+"""Seeded batches of convolutions, matrix products and their gradients, for surveys of what the libraries pick.
 
 A dataset stores a batch as its seed, so every draw here is frozen. To draw other shapes, add a generator.
 """
@@ -10,10 +10,12 @@ from random import Random
 
 from ..arguments import Conv
 from ..op import Op
+from ..operators.gradients import gradient_op
 from ..tensor import Ints, TensorSpec
 from .generated.draws import chance, weighted
 
 BATCH_OPS = 1024
+GRADIENT_KINDS = "conv_data_grad", "conv_filter_grad", "matmul_backward"
 _MAX_BYTES = 420_000_000  # Of one tensor.
 _MAX_MACS = 4e11
 _BATCHES = {1: 10, 2: 4, 3: 1, 4: 6, 6: 2, 8: 9, 12: 3, 16: 10, 24: 4, 32: 11, 48: 4, 64: 8, 96: 3, 128: 5, 256: 2}
@@ -23,6 +25,14 @@ _MULTIPLES = {1: 18, 2: 4, 4: 5, 8: 27, 16: 14, 32: 18, 64: 14}
 _PRECISIONS = {("float32", True): 31, ("float32", False): 4, ("float16", False): 39, ("bfloat16", False): 26}
 _CONV_FORMS = {"1x1": 31, "3x3": 35, "strided": 10, "other": 6, "stem": 3, "grouped": 5, "transposed": 3}
 _CONV_FORMS |= {"1d": 4, "3d": 3}
+_GRADIENT_FORMS = _CONV_FORMS | {"1x1": 22, "3x3": 24, "other": 8, "transposed": 5, "1d": 6, "3d": 5}
+_CHANNELS = {"as drawn": 76, "depthwise": 12, "few in": 6, "few out": 6}
+
+
+def batch_of(seed: str) -> list[Op]:
+    """Draw the batch of a stored seed: a number, or a kind of gradient, a slash and a number."""
+    kind, _, number = seed.rpartition("/")
+    return gradient_batch(kind, int(number)) if kind else survey_batch(int(number))
 
 
 def survey_batch(seed: int) -> list[Op]:
@@ -36,6 +46,20 @@ def survey_batch(seed: int) -> list[Op]:
     else:
         product, tf32 = _random_linear if chance(rng, 0.75) else _random_batched, tf32 and chance(rng, 0.45)
         draw = lambda: product(rng, dtype, tf32)  # noqa: E731
+    return _filled(draw)
+
+
+def gradient_batch(kind: str, seed: int) -> list[Op]:
+    """Draw one batch of a kind in GRADIENT_KINDS. Each operator has its own form, precision and layout."""
+    if kind not in GRADIENT_KINDS:
+        raise ValueError(f"no survey covers {kind}")
+    rng = Random(f"survey/{kind}/{seed}")
+    if kind == "matmul_backward":
+        return _filled(lambda: _random_product_gradient(rng))
+    return _filled(lambda: _random_conv_gradient(rng, wanted=int(kind == "conv_filter_grad")))
+
+
+def _filled(draw: Callable[[], Op | None]) -> list[Op]:
     ops: list[Op] = []
     while len(ops) < BATCH_OPS:
         if (op := draw()) and all(0 < tensor.numel * tensor.item_bytes <= _MAX_BYTES for tensor in _tensors(op)):
@@ -175,3 +199,44 @@ def _random_batched(rng: Random, dtype: str, tf32: bool) -> Op | None:
 
     operands = matrices(m, k, chance(rng, 0.12)), matrices(k, n, chance(rng, 0.35))
     return Op("bmm.default", operands, (matrices(m, n, False),), tf32) if count * m * n * k <= _MAX_MACS else None
+
+
+def _random_conv_gradient(rng: Random, wanted: int) -> Op | None:
+    dtype, tf32 = weighted(rng, _PRECISIONS)
+    form, nhwc = weighted(rng, _GRADIENT_FORMS), chance(rng, 0.35 if dtype == "float32" else 0.55)
+    if not (op := _random_conv(rng, form, dtype, nhwc, tf32)):
+        return None
+    op = _with_other_channels(rng, Conv.of(op))._replace(tf32=tf32)
+    return gradient_op(op, op.outputs[0], [wanted], [op.inputs[wanted]])
+
+
+def _random_product_gradient(rng: Random) -> Op | None:
+    """Draw one of the two products in the backward pass of a linear layer or a batched matmul."""
+    dtype, tf32 = weighted(rng, _PRECISIONS)
+    product = _random_linear if chance(rng, 0.8) else _random_batched
+    if not (op := product(rng, dtype, tf32 and chance(rng, 0.45))):
+        return None
+    (*_, a, b), grad, batched = op.inputs, op.outputs[0], op.base_name == "bmm"
+    for_b = (_transposed(a), grad) if batched else (_transposed(grad), a)  # A weight's is computed in its own order.
+    left, right = (grad, _transposed(b)) if chance(rng, 0.5) else for_b
+    result = TensorSpec.dense((*left.shape[:-1], right.shape[-1]), dtype)
+    return Op("bmm.default" if batched else "mm.default", (left, right), (result,), op.tf32, backward=True)
+
+
+def _transposed(matrix: TensorSpec) -> TensorSpec:
+    shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (matrix.shape, matrix.strides))
+    return TensorSpec(shape, strides, matrix.dtype)
+
+
+def _with_other_channels(rng: Random, conv: Conv) -> Op:
+    x, weight, groups = conv.input, conv.weight, conv.groups
+    c_in, c_out = x.shape[1], weight.shape[1] * groups if conv.transposed else weight.shape[0]
+    channels, nhwc = weighted(rng, _CHANNELS), not x.is_contiguous
+    if channels == "depthwise":
+        groups, c_out = c_in, c_in * weighted(rng, {1: 9, 2: 1})
+    elif channels == "few in":
+        groups, c_in = 1, _log_uniform(rng, 1, 32)
+    elif channels == "few out":
+        groups, c_out = 1, _log_uniform(rng, 1, 32)
+    x = TensorSpec.dense((x.shape[0], c_in, *x.shape[2:]), x.dtype, nhwc)
+    return conv_op(x, c_out, weight.shape[2:], conv.stride, conv.padding, conv.dilation, groups, conv.transposed)

@@ -10,7 +10,7 @@ from ...features.hardware import Floats
 from ..measured.samples import Samples
 from ..nn.layers import Weights
 from ..operators.kernel_table import matrix
-from ..operators.kind_model import Chooser, KindModel, coverage
+from ..operators.kind_model import KindModel, coverage
 from ..store.packing import with_rounded_leaves
 from .net_fit import fit_timer, with_true_kernels
 from .sizes import MAX_TREE_ROWS, MAX_WORKSPACE_ROWS, rounds_for
@@ -46,11 +46,9 @@ def fit_booster(samples: Samples, parameters: dict[str, Any], *, seed: int, effo
     return with_rounded_leaves(boost(data, parameters, rounds_for(effort), seed))
 
 
-def assemble(
-    samples: Samples, parameters: dict[str, Any], net: Weights, booster: xgboost.Booster, chooser: Chooser | None = None
-) -> KindModel:
+def assemble(samples: Samples, parameters: dict[str, Any], net: Weights, booster: xgboost.Booster) -> KindModel:
     names = list(samples.columns), list(with_true_kernels(samples.take(np.arange(1))))
-    return KindModel(*names, samples.kernels, coverage(samples.columns), parameters, net, booster, chooser)
+    return KindModel(*names, samples.kernels, coverage(samples.columns), parameters, net, booster)
 
 
 def fit_kind(samples: Samples, parameters: dict[str, Any], *, seed: int, effort: float = 1.0) -> KindModel:

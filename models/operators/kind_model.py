@@ -14,6 +14,7 @@ from ...features.kernels import Kernel
 from ...features.table import Columns, own_features
 from ..nn import layers
 from . import kernel_net
+from .heuristic_tree import HeuristicTree
 from .kernel_table import KernelTable, matrix
 
 if TYPE_CHECKING:
@@ -86,12 +87,14 @@ class KindModel:
     blend: Blend = field(default_factory=Blend)
     workspace: "xgboost.Booster | None" = None  # Without it, no temporary memory is expected.
     cudnn_benchmark: "xgboost.Booster | None" = None  # Predicts the share of a time that the flag leaves.
+    heuristic: HeuristicTree | None = None  # Its answers are the last of `features`.
 
     def __post_init__(self) -> None:
         self._tables: dict[Gpu, KernelTable] = {}
 
     def predict(self, columns: Columns, gpu: Gpu) -> Estimates:
         """Predict each row. An optional column, `cudnn_benchmark`, marks those that run under that flag."""
+        columns = self._with_answers(columns)
         starts = range(0, len(columns["estimate_us"]), _CHUNK_ROWS)
         parts = [self._predict({name: c[at : at + _CHUNK_ROWS] for name, c in columns.items()}, gpu) for at in starts]
         plain = Estimates(*map(np.concatenate, zip(*parts, strict=True)))
@@ -102,7 +105,11 @@ class KindModel:
 
     def cudnn_benchmark_inputs(self, columns: Columns, plain: Estimates) -> Floats:
         """Build that booster's inputs. The flag gains most where cuDNN's own choice is slow, or hard to predict."""
-        return np.column_stack([matrix(columns, self.features), plain.us / columns["estimate_us"], plain.uncertainty])
+        features = matrix(self._with_answers(columns), self.features)
+        return np.column_stack([features, plain.us / columns["estimate_us"], plain.uncertainty])
+
+    def _with_answers(self, columns: Columns) -> Columns:
+        return self.heuristic.with_answers(columns) if self.heuristic else columns
 
     def _predict(self, columns: Columns, gpu: Gpu) -> Estimates:
         table = self._tables.get(gpu) or self._tables.setdefault(gpu, KernelTable(self.kernels, gpu))

@@ -8,6 +8,7 @@ from ...features.scaling import Rates
 from ..adapted.evidence import PRECISIONS
 
 MANIFEST = "manifest.json"
+OPTIONAL_FILES = "workspace", "searched", "tree"  # Of a kind.
 _COST_US = between(0, 1e9)
 _SIZE = whole(0, 2**31)
 _FILE = Rule(lambda name: type(name) is str and "-" in name and "\0" not in name, "a file's name")
@@ -48,7 +49,7 @@ MANIFEST_FORM = {
     "context": Maybe(_CONTEXT),
     "step_context": Maybe(_CONTEXT),
     "adaptation": Maybe(_ADAPTATION),
-    "kinds": {str: {"nets": [_FILE], "booster": _FILE, "workspace": Maybe(_FILE), "searched": Maybe(_FILE)}},
+    "kinds": {str: {"nets": [_FILE], "booster": _FILE, **dict.fromkeys(OPTIONAL_FILES, Maybe(_FILE))}},
 }
 # What predicting does not read, but replacing some kinds does.
 TRAINING_FORM = {
@@ -68,5 +69,6 @@ def kind_form(entry: dict[str, Any]) -> dict[str, Any]:
         "covered": {str: [NUMBER]},
         "parameters": {str: ANYTHING},
         "chooser": Maybe({"features": [TEXT], "limits": {str: NUMBER}}),
+        "heuristic": Maybe({"features": [TEXT], "answers": [TEXT]}),
         "blend": Maybe({"trees": between(0, 1), "own_choice": between(0, 100), "surveyed_choice": between(0, 100)}),
     }

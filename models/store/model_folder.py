@@ -20,8 +20,8 @@ from .manifest import MANIFEST_FORM, TRAINING_FORM
 from .parts import StoredKinds, files_of, read_adaptation, read_gnn, read_validation, reading
 from .writing import NewFiles, adaptation_entry, gnn_entry, kind_entry, validation_entry
 
-# Formats 4 and 5 only add an adaptation, so a model without one stays open to earlier releases.
-TRAINED_FORMAT, ADAPTED_FORMAT, FORMAT_VERSION = 3, 4, 5
+# A model is saved in the oldest format that holds it, and so stays open to as many releases as can read it.
+TRAINED_FORMAT, ADAPTED_FORMAT, EVIDENCE_FORMAT, FORMAT_VERSION = 3, 4, 5, 6
 BUNDLED = Path(__file__).parents[1] / "bundled"
 MEASUREMENTS = "measurements"  # The dataset in a calibrated model's folder.
 COMPILED = "compiled"  # The subfolder with the model of compiled networks.
@@ -85,7 +85,7 @@ def save(model: Model, folder: Path, training: dict[str, Any]) -> None:
     gpus = {key: validation_entry(validation) for key, validation in model.validations.items()}
     manifest = {"format": TRAINED_FORMAT, "tilewave": __version__, "training": training, "gpus": gpus}
     if model.adaptation:
-        version = ADAPTED_FORMAT if model.adaptation.is_format_4 else FORMAT_VERSION
+        version = ADAPTED_FORMAT if model.adaptation.is_format_4 else EVIDENCE_FORMAT
         manifest |= {"format": version, "adaptation": adaptation_entry(model.adaptation, files)}
     manifest |= {
         "host": model.host and asdict(model.host),
@@ -117,6 +117,8 @@ def save_kinds(kinds: Mapping[str, KindModel], folder: Path, manifest: dict[str,
 
 def _replace(folder: Path, files: NewFiles, manifest: dict[str, Any]) -> None:
     """Write the files and the manifest, and then remove the files that only the old manifest named."""
+    if any(entry.get("heuristic") for entry in manifest["kinds"].values()):
+        manifest = manifest | {"format": FORMAT_VERSION}
     old_files = set(files_in(json.loads((folder / MANIFEST).read_bytes()))) if is_model(folder) else set()
     files.write(folder, manifest)
     for name in old_files - set(files_in(manifest)):
@@ -135,7 +137,7 @@ def load(folder: Path) -> Model:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         check_format(manifest, FORMAT_VERSION, f"the model in {folder}", "manifest")
         check_form(manifest, MANIFEST_FORM, "manifest")
-        calibrated = manifest["format"] > TRAINED_FORMAT or bool(manifest.get("adaptation"))
+        calibrated = manifest["format"] in (ADAPTED_FORMAT, EVIDENCE_FORMAT) or bool(manifest.get("adaptation"))
         validations = {key: read_validation(entry, calibrated) for key, entry in manifest["gpus"].items()}
         host = HostModel(**manifest["host"]) if manifest.get("host") else None
         gnn = read_gnn(folder, manifest["context"])

@@ -24,9 +24,10 @@ from ..network import gnn_features
 from ..network.gnn import Gnn
 from ..network.gnn_features import GnnInput
 from ..network.intervals import Intervals
+from ..operators.heuristic_tree import HeuristicTree
 from ..operators.kind_model import Blend, Chooser, Estimates, KindModel, LazyKinds
 from ..verdict import with_honest_intervals
-from .manifest import MANIFEST, kind_form
+from .manifest import MANIFEST, OPTIONAL_FILES, kind_form
 from .packing import unpack_arrays, unpack_booster
 
 T = TypeVar("T")
@@ -51,6 +52,12 @@ def _read(folder: Path, name: str, unpack: Callable[[bytes], T]) -> T:
 
 def _read_booster(folder: Path, name: str | None) -> Any:
     return _read(folder, name, unpack_booster) if name else None
+
+
+def _read_heuristic(folder: Path, entry: dict[str, Any]) -> HeuristicTree | None:
+    if not (names := entry.get("heuristic")):
+        return None
+    return HeuristicTree(names["features"], names["answers"], _read(folder, entry["tree"], unpack_arrays))
 
 
 @dataclass(frozen=True)
@@ -109,7 +116,7 @@ def read_validation(entry: dict[str, Any], calibrated: bool) -> Validation:
 
 
 def files_of(entry: dict[str, Any]) -> list[str]:
-    return [*entry.get("nets", ()), *filter(None, map(entry.get, ("booster", "workspace", "searched")))]
+    return [*entry.get("nets", ()), *filter(None, map(entry.get, ("booster", *OPTIONAL_FILES)))]
 
 
 class StoredKinds(LazyKinds):
@@ -142,5 +149,6 @@ class StoredKinds(LazyKinds):
                 blend=Blend(**entry.get("blend", {})),
                 workspace=_read_booster(folder, entry.get("workspace")),
                 cudnn_benchmark=cudnn_benchmark,
+                heuristic=_read_heuristic(folder, entry),
                 folder=folder,
             )

@@ -51,8 +51,8 @@ def validation_entry(validation: Validation) -> dict[str, Any]:
 
 
 def kind_entry(kind: str, part: KindModel, files: NewFiles) -> dict[str, Any]:
-    nets = [part.net, *([part.chooser.net] if part.chooser else [])]
-    return {
+    nets, tree = [part.net, *([part.chooser.net] if part.chooser else [])], part.heuristic
+    entry = {
         "features": part.features,
         "kernel_features": part.kernel_features,
         "covered": part.covered,
@@ -65,6 +65,10 @@ def kind_entry(kind: str, part: KindModel, files: NewFiles) -> dict[str, Any]:
         "chooser": part.chooser and {"features": part.chooser.features, "limits": part.chooser.limits},
         "blend": part.blend._asdict(),
     }
+    if tree:
+        entry["heuristic"] = {"features": tree.features, "answers": tree.answers}
+        entry["tree"] = files.add_net(f"{kind}_heuristic", tree.arrays)
+    return entry
 
 
 def gnn_entry(stem: str, gnn: Gnn | None, files: NewFiles) -> dict[str, Any] | None:

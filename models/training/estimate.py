@@ -11,13 +11,13 @@ from typing import NamedTuple
 from ...datasets.dataset import Dataset
 from ...graph.kinds import KINDS
 from ..fit import sizes
-from ..measured.learned_kinds import LEARNED_KINDS, MIN_ROWS, check_enough, rows_by_kind
+from ..measured.learned_kinds import LEARNED_KINDS, MIN_ROWS, check_enough, rows_by_kind, surveyed_by_kind
 from .progress import TrainingStage
 from .settings import MIN_COMPILED, MIN_NETWORKS, TrainingSettings
 
 _START_S = 8  # To import the libraries.
 _FEATURES_S = 115e-6  # For an operator.
-_SURVEY_BATCH_OPS = 1024
+_ANSWER_S, _HEURISTIC_TREE_S = 200e-6, 150e-6  # For one of cuDNN's answers: its features, and its share of the tree.
 _TREE_S, _TREE_ROW_S = 1e-3, 1.5e-6
 _STEP_S, _STEP_WORK_S = 5e-3, 2.5e-9  # The work of a step is its batch times the square of the network's width.
 _GPU_STEP_S = 2e-3
@@ -33,7 +33,8 @@ class TrainingLoad(NamedTuple):
     """What a run has to fit."""
 
     rows: Mapping[str, int]  # By operator kind.
-    surveyed: int = 0
+    surveyed: Sequence[int] = ()  # The operators of each kind whose kernels were surveyed,
+    answers: Sequence[int] = ()  # and of each for which cuDNN's heuristic was asked.
     networks: int = 0
     steps: int = 0
     compiled: int = 0
@@ -48,17 +49,19 @@ class TrainingLoad(NamedTuple):
         for kind, count in rows.items():
             check_enough(kind, count)
         rows = rows or {kind: count for kind, count in counts.items() if kind in LEARNED_KINDS and count >= MIN_ROWS}
-        has_chooser = any(kind in KINDS and KINDS[kind].weighted for kind in rows)
-        surveyed = has_chooser * _SURVEY_BATCH_OPS * sum(len(dataset.survey) for dataset in datasets)
+        surveyed, answers = (
+            [count for kind, count in surveyed_by_kind(datasets, table).items() if kind in rows]
+            for table in ("survey", "heuristic")
+        )
         if only:
-            return cls(rows, surveyed)
+            return cls(rows, surveyed, answers)
         recipes = {(data.gpu.key, recipe) for data in datasets for recipe in data.networks["recipe"].to_pylist()}
         steps = sum('"train":true' in recipe for _, recipe in recipes)
-        return cls(rows, surveyed, len(recipes) - steps, steps, compiled * (compiled >= MIN_COMPILED))
+        return cls(rows, surveyed, answers, len(recipes) - steps, steps, compiled * (compiled >= MIN_COMPILED))
 
     @property
     def needs_gpu(self) -> bool:
-        return max([self.surveyed, *self.rows.values()]) > sizes.GPU_ROWS
+        return max([0, *self.surveyed, *self.rows.values()]) > sizes.GPU_ROWS
 
     def __str__(self) -> str:
         kinds = ", ".join(self.rows) if len(self.rows) <= 6 else f"{len(self.rows)} operator kinds"
@@ -104,7 +107,9 @@ def stage_times_s(
     # The trials and the distillation run one after the other, and the folds side by side.
     gnn_fits = settings.trials / 4 + 1 + side_by_side([1] * settings.folds)
     return {
-        TrainingStage.FEATURES: _START_S + _FEATURES_S * (sum(rows.values()) + workload.surveyed) / cores,
+        TrainingStage.FEATURES: _START_S + _FEATURES_S * sum([*rows.values(), *workload.surveyed]) / cores,
+        TrainingStage.HEURISTIC: _ANSWER_S * sum(workload.answers) / cores
+        + side_by_side([_HEURISTIC_TREE_S * count for count in workload.answers]),
         TrainingStage.TUNING: side_by_side([tuning_s(count, settings) for count in rows.values()]),
         TrainingStage.FITTING: max(side_by_side(cpu_fits_s), sum(gpu_fits_s)),
         TrainingStage.BLENDING: side_by_side(blends_s) + _PACK_S * len(rows),
@@ -128,6 +133,6 @@ def _fits_s(workload: TrainingLoad, settings: TrainingSettings, has_gpu: bool) -
         for rows in (count, *[count * (folds - 1) // folds] * folds):
             cpu_s.append(booster_s(rows, effort))
             (gpu_s if on_gpu else cpu_s).append(net_s(sizes.timer_config(count), rows, effort, on_gpu))
-    if surveyed := workload.surveyed:
+    for surveyed in workload.surveyed:
         (gpu_s if has_gpu else cpu_s).append(net_s(sizes.chooser_config(surveyed), surveyed, effort, has_gpu))
     return cpu_s, gpu_s

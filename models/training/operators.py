@@ -14,14 +14,15 @@ import pandas as pd
 from ...datasets.dataset import Dataset
 from ...datasets.io.atomic import write_atomically
 from ...datasets.schema import Gpu
-from ...graph.kinds import KINDS
 from ..fit import kind_fit, net_fit, sizes
 from ..fit.blend import best_blend
 from ..fit.cudnn_benchmark import with_cudnn_benchmark
 from ..measured.cases import operator_results
+from ..measured.learned_kinds import surveyed_by_kind
 from ..measured.parallel import Call, in_parallel, with_one_thread
 from ..measured.samples import Samples
 from ..measured.surveyed import KernelPicks, picks_by_kind
+from ..operators.heuristic_tree import HeuristicTree
 from ..operators.kind_model import Blend, Chooser, KindModel
 from ..store import packing
 from ..tuning import studies
@@ -31,7 +32,6 @@ from .progress import TrainingStage
 from .settings import TrainingResources, TrainingSettings
 
 FINAL = -1  # The fold that leaves nothing out.
-_SURVEYED_KINDS = [kind.name for kind in KINDS.values() if kind.weighted]
 _MIN_PICKS_A_ROW = 0.5  # A smaller survey knows less than the timed rows do.
 _FITS_WHILE_TUNING = 3  # On the GPU, which would otherwise wait.
 _BLEND_ROWS = 2500  # Of each fold.
@@ -50,10 +50,14 @@ class OperatorTraining:
     def __init__(
         self,
         samples: Mapping[str, Samples],
+        heuristics: Mapping[str, HeuristicTree],
         fold_of: Mapping[str, int],
         settings: TrainingSettings,
         resources: TrainingResources,
     ) -> None:
+        self.heuristics, samples = heuristics, dict(samples)
+        for kind, tree in heuristics.items():
+            samples[kind] = dataclasses.replace(samples[kind], columns=tree.with_answers(samples[kind].columns))
         self.samples = dict(sorted(samples.items(), key=lambda item: -len(item[1])))  # The longest fits start first.
         self.folds = {kind: np.array([fold_of[name] for name in part.family]) for kind, part in self.samples.items()}
         every_part = itertools.product(self.samples, range(FINAL, settings.folds))
@@ -79,8 +83,9 @@ class OperatorTraining:
         for kind, fold in self.parts:
             net = packing.unpack_arrays(self.path(kind, fold, ".npz").read_bytes())
             booster = packing.unpack_booster(self.booster_path(kind, fold, parameters[kind]).read_bytes())
-            by_kind[kind][fold] = kind_fit.assemble(
-                self.rows(kind, fold), parameters[kind], net, booster, choosers[kind]
+            model = kind_fit.assemble(self.rows(kind, fold), parameters[kind], net, booster)
+            by_kind[kind][fold] = dataclasses.replace(
+                model, chooser=choosers[kind], heuristic=self.heuristics.get(kind)
             )
         models: dict[int, dict[str, KindModel]] = {fold: {} for fold in range(FINAL, self.settings.folds)}
         for kind, blend in self._blends(by_kind).items():
@@ -173,9 +178,10 @@ class OperatorTraining:
 
     def _choosers(self, datasets: Sequence[Dataset]) -> list[_Part]:
         """Return the choosers that are missing. A survey has no families, so one chooser serves every fold."""
-        kinds = [kind for kind in _SURVEYED_KINDS if kind in self.samples and not self._chooser_path(kind).exists()]
+        surveyed = surveyed_by_kind(datasets, "survey")
+        kinds = [kind for kind in self.samples if surveyed[kind] and not self._chooser_path(kind).exists()]
         wanted = {kind: self.samples[kind].kernels for kind in kinds if len(self.samples[kind].kernels) > 1}
-        if not wanted or not any(len(dataset.survey) for dataset in datasets):
+        if not wanted:
             return []
         return [
             self._chooser(kind, picks)

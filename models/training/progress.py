@@ -11,6 +11,7 @@ _TRUSTED_S = 120  # The estimate weighs as much as this much finished work, so a
 
 class TrainingStage(StrEnum):
     FEATURES = "computing features"
+    HEURISTIC = "learning cuDNN's heuristic"
     TUNING = "tuning the boosters"
     FITTING = "fitting the operator models"
     BLENDING = "blending boosters and networks"

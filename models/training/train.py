@@ -34,6 +34,7 @@ from ..network.gnn_features import FEATURES
 from ..store import model_folder
 from .compiled import train_compiled
 from .gnn import fit_gnns
+from .heuristic import heuristic_trees
 from .operators import FINAL, OperatorTraining
 from .progress import TrainingStage
 from .settings import MIN_COMPILED, TrainingResources, TrainingSettings
@@ -132,7 +133,10 @@ def operator_training(
     key = json.dumps([__version__, model_folder.TRAINED_FORMAT, runs_of(datasets), sizes, fold_of, asdict(settings)])
     resources = replace(resources, work=resources.work / hashlib.sha256(key.encode()).hexdigest()[:12])
     model_folder.check_writable(resources.work)
-    return OperatorTraining(samples, fold_of, settings, resources), fold_of
+    heuristics = heuristic_trees(
+        datasets, {kind: len(part) for kind, part in samples.items()}, settings.seed, resources
+    )
+    return OperatorTraining(samples, heuristics, fold_of, settings, resources), fold_of
 
 
 def _trace(datasets: Sequence[Dataset], resources: TrainingResources) -> None:

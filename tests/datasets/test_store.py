@@ -22,12 +22,13 @@ from tilewave.datasets.schema import FORMAT_VERSION, TABLES, Gpu, Run
 from tilewave.datasets.writer import appending
 from tilewave.graph.op import op_from_json, op_to_json
 from tilewave.graph.zoo.recipe import Recipe
-from tilewave.graph.zoo.survey import checksum, survey_batch
+from tilewave.graph.zoo.survey import batch_of, checksum, survey_batch
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "dataset_format_1"  # Never write these again.
 FORMAT_2 = FORMAT_1.with_name("dataset_format_2")
 FORMAT_3 = FORMAT_1.with_name("dataset_format_3")  # The rows of format 2, packed.
 FORMAT_4 = FORMAT_1.with_name("dataset_format_4")
+FORMAT_5 = FORMAT_1.with_name("dataset_format_5")
 GPU = Gpu("NVIDIA H200", "9.0", 132, 1980, 2**37, 4814.3, 2**26, 233472, 65536, 2048)
 
 
@@ -135,7 +136,7 @@ def test_merging_format_1_with_format_2_keeps_everything(tmp_path, in_place):
         assert sorted(table.to_pylist(), key=str) == sorted(expected, key=str)
 
 
-@pytest.mark.parametrize("written", range(len(TABLES) - 1))  # It has no compiled networks.
+@pytest.mark.parametrize("written", range(len(TABLES) - 2))  # It has neither of the two later tables.
 def test_format_1_still_opens_if_saving_it_as_format_2_is_cut_short(tmp_path, monkeypatch, written):
     folder, dataset, done = shutil.copytree(FORMAT_1, tmp_path / "copy"), store.load(FORMAT_1), []
 
@@ -155,7 +156,9 @@ def test_save_and_load_round_trip(tmp_path, folder):
     dataset = store.load(folder)
     store.save(dataset, tmp_path)
     assert store.load(tmp_path) == dataset
-    assert {path.name for path in tmp_path.iterdir()} == {f"{name}.parquet" for name in TABLES if name != "compiled"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        f"{name}.parquet" for name in TABLES if name not in ("compiled", "heuristic")
+    }
 
 
 def test_format_4_still_opens_whole(tmp_path):
@@ -165,6 +168,15 @@ def test_format_4_still_opens_whole(tmp_path):
     assert sum(kernel["us"] for kernel in network["kernels"]) == pytest.approx(network["graph_us"], rel=0.1)
     assert {kernel["name"].startswith("triton") == bool(kernel["rows"]) for kernel in network["kernels"]} == {True}
     assert store.merge([FORMAT_4], tmp_path, pack=True) == store.load(tmp_path) == dataset
+
+
+def test_format_5_still_opens_whole(tmp_path):
+    dataset = store.load(FORMAT_5)
+    rows = dataset.heuristic.to_pylist()
+    assert [row["seed"] for row in rows] == ["conv_data_grad/0", "conv_filter_grad/0"]
+    assert all(checksum(batch_of(row["seed"])) == row["checksum"] and row["choices"][0][:3] == "eng" for row in rows)
+    assert dataset.summary()["heuristic_answers"] == 2043 and dataset.latest_run.journal_format == 5
+    assert store.merge([FORMAT_5], tmp_path, pack=True) == store.load(tmp_path) == dataset
 
 
 def test_bundled_dataset_loads_by_name():

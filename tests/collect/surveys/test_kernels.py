@@ -1,12 +1,19 @@
 """The survey, with a stand-in for the libraries."""
 
-import pytest
+import functools
+import itertools
 
-from tilewave.collect.surveys.kernels import survey_row
+import pytest
+import torch
+
+from tilewave.collect.surveys import batches
+from tilewave.collect.surveys.kernels import call_on, kernels_text
 from tilewave.datasets import store
 from tilewave.datasets.schema import Run
 from tilewave.datasets.writer import appending
-from tilewave.graph.zoo.survey import BATCH_OPS, checksum, survey_batch
+from tilewave.graph.arguments import Conv
+from tilewave.graph.pytorch.convert import DTYPES, tensors_in
+from tilewave.graph.zoo.survey import BATCH_OPS, GRADIENT_KINDS, batch_of, checksum, survey_batch
 
 SEED = 54  # Linear layers.
 
@@ -21,6 +28,10 @@ def launches(op):
     if width(op) % 2:
         return [{"name": "memset", "launches": 1}, {"name": "void odd<1, 2>(int)", "launches": 7}]
     return [{"name": "even", "launches": 1}]
+
+
+def survey_row(seed, launches):
+    return batches.survey_row(str(seed), functools.partial(kernels_text, launches))
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +62,25 @@ def test_a_mistake_in_the_code_does_not_pass_for_a_failed_operator():
         survey_row(SEED, lambda _: [{"name": "uncounted"}])
 
 
+def test_depthwise_gradients_are_left_out():
+    seed = "conv_filter_grad/0"
+    skipped = [pick is None for pick in survey_row(seed, lambda _: [{"name": "any", "launches": 1}])["picks"]]
+    assert skipped == [Conv.of(op).depthwise for op in batch_of(seed)] and any(skipped)
+
+
+@pytest.mark.parametrize("seed", ["1", "3", str(SEED), *(f"{kind}/0" for kind in GRADIENT_KINDS)])
+def test_the_call_of_a_surveyed_operator_gives_its_result(seed):
+    memory = {name: torch.zeros(10**5, dtype=DTYPES[name]) for name in ("float32", "float16", "bfloat16")}
+    small = sorted(batch_of(seed), key=lambda op: max(tensor.span for tensor in (*op.inputs, *op.outputs)))[:10]
+    for op in small:
+        assert [tuple(result.shape) for result in tensors_in(call_on(memory, op)())] == [op.outputs[0].shape]
+
+
+def test_the_kinds_of_gradient_take_turns():
+    assert list(itertools.islice(batches.batch_seeds(2, ["a", "b"]), 3)) == ["a/2000000", "b/2000000", "a/2000001"]
+    assert next(batches.batch_seeds(0)) == "0"
+
+
 def test_a_row_survives_the_journal_and_only_its_picks_count(row, h200, tmp_path):
     with appending(tmp_path, Run("a", "2026-01-01", h200, {})) as writer:
         writer.add("survey", row)
@@ -62,7 +92,12 @@ def test_a_row_survives_the_journal_and_only_its_picks_count(row, h200, tmp_path
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(("--device", "cpu"), "needs a CUDA GPU"), (("--minutes", 0), "the time budget must be above zero")],
+    [
+        (("--device", "cpu"), "needs a CUDA GPU"),
+        (("--minutes", 0), "the time budget must be above zero"),
+        (("--train", "--heuristic", "h200"), "are different surveys"),
+        (("--heuristic", "h2000"), "Did you mean 'h200'"),
+    ],
 )
 def test_a_survey_that_cannot_run_is_refused_before_it_writes(cli, tmp_path, flags, message):
     status, out, err = cli("survey", tmp_path / "out", *flags)

@@ -3,14 +3,17 @@
 import zlib
 
 import pytest
+import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from tilewave import trace
 from tilewave.collect.layers.setting import Setting
 from tilewave.collect.layers.weighted import ConvLayer, LinearLayer, layer_of
+from tilewave.graph.arguments import Conv
 from tilewave.graph.op import op_to_json
 from tilewave.graph.tensor import TensorSpec
-from tilewave.graph.zoo.survey import BATCH_OPS, checksum, conv_op, linear_op, survey_batch
+from tilewave.graph.zoo.survey import BATCH_OPS, GRADIENT_KINDS, batch_of, checksum, conv_op, linear_op, survey_batch
 
 # A seed of each form, its checksum in the H200's survey, and a CRC of the whole records, not only their shapes.
 PINS = {
@@ -25,6 +28,11 @@ PINS = {
     "3d": (22, 1131671511, 2414913984),
     "linear": (54, 1420934432, 1175587811),
     "batched": (3, 175119629, 1857714057),
+}
+GRADIENT_PINS = {  # Likewise, for the batch of seed 0.
+    "conv_data_grad": (285689823, 531538365),
+    "conv_filter_grad": (1552026375, 3546679336),
+    "matmul_backward": (1109747496, 3423441493),
 }
 PRECISIONS = {"float32": "strict-fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -43,6 +51,30 @@ def test_a_seed_gives_the_operators_that_were_surveyed(form, batch):
     """If this fails, stored surveys no longer describe their operators. Mend the code, not the pins."""
     assert len(batch) == BATCH_OPS
     assert (checksum(batch), zlib.crc32("".join(map(op_to_json, batch)).encode())) == PINS[form][1:]
+
+
+@pytest.mark.parametrize("kind", GRADIENT_KINDS)
+def test_a_seed_gives_the_gradients_that_were_surveyed(kind):
+    batch = batch_of(f"{kind}/0")
+    assert (checksum(batch), zlib.crc32("".join(map(op_to_json, batch)).encode())) == GRADIENT_PINS[kind]
+
+
+def test_the_gradients_of_convolutions_have_every_form():
+    convs = list(map(Conv.of, batch_of("conv_data_grad/0")))
+    assert {(conv.depthwise, conv.transposed) for conv in convs} == {
+        (a, b) for a in (False, True) for b in (False, True)
+    }
+    assert {len(conv.stride) for conv in convs} == {1, 2, 3}
+
+
+def test_backward_products_are_what_the_tracer_records():
+    for op in [op for op in batch_of("matmul_backward/0") if op.base_name == "mm" and min(op.outputs[0].shape) > 1][:6]:
+        left, right = op.inputs
+        (m, k), n = left.shape, right.shape[1]
+        rows, c_out = (m, k) if left.is_contiguous else (k, m)
+        model = torch.nn.Sequential(torch.nn.LayerNorm(n, device="meta"), torch.nn.Linear(n, c_out, device="meta"))
+        graph = trace(model, (rows, n), precision="tf32" if op.tf32 else PRECISIONS[left.dtype], train=True)
+        assert op in [node.op for node in graph.nodes]
 
 
 def test_a_batch_has_one_kind_and_one_precision(batch):

@@ -1,12 +1,14 @@
 """Learning the choice of kernel from a survey of a library whose rule is known."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
 
 from tilewave import TilewaveError
-from tilewave.collect.surveys.kernels import survey_row
+from tilewave.collect.surveys import batches
+from tilewave.collect.surveys.kernels import kernels_text
 from tilewave.datasets.dataset import Dataset
 from tilewave.datasets.schema import Run
 from tilewave.features.table import feature_table
@@ -28,6 +30,10 @@ def launches(op):
     if op.outputs[0].shape[1] < 16:
         raise RuntimeError("not supported")
     return [{"name": "gemm_128x128" if wide([op])[0] else "gemm_64x64", "launches": 1}]
+
+
+def survey_row(seed, launches):
+    return batches.survey_row(str(seed), functools.partial(kernels_text, launches))
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,11 @@ from tilewave import Graph, Predictor, TilewaveError
 from tilewave.features.scaling import Rates
 from tilewave.graph.graph import Node, Phases
 from tilewave.graph.op import op_from_json
+from tilewave.models.adapted.adaptation import AdaptedKinds
 from tilewave.models.evaluation import errors as evaluation
 from tilewave.models.store import model_folder
 
-FORMATS = {version: Path(__file__).parents[2] / "fixtures" / f"model_format_{version}" for version in range(1, 6)}
+FORMATS = {version: Path(__file__).parents[2] / "fixtures" / f"model_format_{version}" for version in range(1, 7)}
 PINS = {version: json.loads(folder.with_suffix(".json").read_text()) for version, folder in FORMATS.items()}
 STEP_PINS = [pin for pin in PINS[3] if "phases" in pin]
 OPERATORS = {version: {"conv": 700, "matmul": 400, "batch_norm": 200, "elementwise": 300} for version in (1, 2)}
@@ -51,7 +52,7 @@ def test_a_model_of_any_format_predicts_as_when_it_was_made(version, pin):
     ]
 
 
-@pytest.mark.parametrize(("version", "pin"), [(version, pin) for version in (2, 3, 4, 5) for pin in PINS[version]])
+@pytest.mark.parametrize(("version", "pin"), [(version, pin) for version in range(2, 7) for pin in PINS[version]])
 def test_a_model_since_format_2_keeps_its_workspaces_and_host_costs(version, pin):
     model, p = model_folder.load(FORMATS[version]), predict(FORMATS[version], pin, "eager")
     assert model.host and model.kinds["conv"].workspace
@@ -103,6 +104,20 @@ def test_the_pins_of_format_5_depend_on_its_scaling_and_its_evidence(tmp_path, c
     folder = shutil.copytree(FORMATS[5], tmp_path / "model")
     edit_manifest(folder, change)
     assert any(predict(folder, pin).high_ms != pytest.approx(pin["ms"][2], rel=1e-3) for pin in PINS[5])
+
+
+def test_the_pins_of_format_6_depend_on_its_tree(tmp_path):
+    folder = shutil.copytree(FORMATS[6], tmp_path / "model")
+    edit_manifest(folder, lambda m: m["kinds"]["conv_filter_grad"]["heuristic"]["answers"].reverse())
+    assert any(predict(folder, pin).ms != pytest.approx(pin["ms"][1], rel=1e-3) for pin in PINS[6])
+
+
+def test_a_calibrated_model_keeps_the_tree_of_its_base(tmp_path):
+    base, adaptation = model_folder.load(FORMATS[6]), model_folder.load(FORMATS[5]).adaptation
+    model_folder.save(dataclasses.replace(base, kinds=AdaptedKinds(base.kinds, adaptation)), tmp_path, {})
+    found = model_folder.load(tmp_path)
+    assert json.loads((tmp_path / model_folder.MANIFEST).read_text())["format"] == 6
+    assert found.kinds["conv_filter_grad"].heuristic and found.adaptation.evidence and not found.adaptation.is_format_4
 
 
 def test_a_calibrated_model_keeps_its_held_back_results():
