@@ -91,12 +91,11 @@ def survey(
         if algorithms:
             run |= {"device": device, "on_progress": lambda *done: show(Surveyed(*done))}
             text, interrupted = f"{survey_algorithms(out, cases(seed, shapes), **run):,} convolutions", False
+        elif heuristic:
+            end = survey_heuristic(out, store.load(heuristic).latest_run, seed=seed, on_progress=show, **run)
+            text, interrupted = describe(end), end.interrupted
         else:
-            run |= {"seed": seed, "on_progress": show}
-            if heuristic:
-                end = survey_heuristic(out, store.load(heuristic).latest_run, **run)
-            else:
-                end = survey(out, train=train, device=device, **run)
+            end = survey(out, seed=seed, train=train, device=device, on_progress=show, **run)
             text, interrupted = describe(end), end.interrupted
     _finish(text, out, interrupted)
 

@@ -29,17 +29,23 @@ def survey_heuristic(
 ) -> Surveyed:
     """Survey for the GPU of an earlier run, whose version of cuDNN must be the installed one."""
     check_budget(seconds)
-    if (torch.backends.cudnn.version() or 0) < _FIRST_CUDNN:
-        raise TilewaveError("asking cuDNN's heuristic needs a PyTorch that was built for CUDA, with cuDNN 9.8 or later")
     software = library_versions(with_cuda=True)
-    if (theirs := like.software.get("cudnn", "none")) != software["cudnn"]:
-        raise TilewaveError(
-            f"{like.gpu.name} was measured with cuDNN {theirs}, but this PyTorch has cuDNN {software['cudnn']},"
-            f" which may choose otherwise. Install the PyTorch that measured it: {like.software.get('torch')}"
-        )
+    _check_cudnn(software["cudnn"], like)
     method = {"heuristic": True, "workers": workers or usable_cores(), "source": f"heuristic {seed}"}
     questions = Questions("heuristic", functools.partial(_asker, like.gpu), batch_seeds(seed, _KINDS))
     return run_survey(questions, out, new_run(like.gpu, software, method), seconds, on_progress)
+
+
+def _check_cudnn(installed: str, like: Run) -> None:
+    if (torch.backends.cudnn.version() or 0) < _FIRST_CUDNN:
+        raise TilewaveError("asking cuDNN's heuristic needs a PyTorch that was built for CUDA, with cuDNN 9.8 or later")
+    if not (measured := like.software.get("cudnn")):
+        raise TilewaveError(f"the dataset of {like.gpu.name} names no version of cuDNN, so there is none to ask")
+    if measured != installed:
+        raise TilewaveError(
+            f"{like.gpu.name} was measured with cuDNN {measured}, but this PyTorch has cuDNN {installed},"
+            f" which may choose otherwise. Install the PyTorch that measured it: {like.software.get('torch')}"
+        )
 
 
 def _asker(gpu: Gpu) -> Ask:

@@ -29,7 +29,6 @@ _UNSEEN |= {"compute_share", "memory_share"}
 _UNSEEN_IN_CONV = {"bias", "copies_input", "copies_weight"}
 
 Batch = dict[str, Any]  # A row of a survey.
-T = TypeVar("T")
 
 
 class KernelPicks(NamedTuple):
@@ -45,7 +44,7 @@ class HeuristicAnswers(NamedTuple):
     tags: NDArray[np.object_]  # As an EngineChoice writes them.
 
 
-Surveyed = TypeVar("Surveyed", KernelPicks, HeuristicAnswers)
+Rows = TypeVar("Rows", KernelPicks, HeuristicAnswers)
 
 
 def picks_by_kind(
@@ -69,17 +68,17 @@ def _by_kind(
     datasets: Sequence[Dataset],
     table: str,
     kinds: Collection[str],
-    read: Callable[..., Surveyed],
+    read: Callable[..., Rows],
     jobs: int,
     on_share: Callable[[float], None] = lambda _: None,
-) -> dict[str, Surveyed]:
+) -> dict[str, Rows]:
     chunks = [
         (dataset.tables[table].slice(start, _CHUNK_BATCHES), dataset.gpu)
         for dataset in datasets
         for start in range(0, len(dataset.tables[table]), _CHUNK_BATCHES)
     ]
     calls = (partial(_read_batches, batches.to_pylist(), gpu, list(kinds), read) for batches, gpu in chunks)
-    parts: dict[str, list[Surveyed]] = defaultdict(list)
+    parts: dict[str, list[Rows]] = defaultdict(list)
     for found in in_parallel(jobs, calls):
         for kind, part in found:
             parts[kind].append(part)
@@ -87,12 +86,14 @@ def _by_kind(
     return {kind: _joined(found) for kind, found in parts.items()}
 
 
-def _joined(parts: list[Surveyed]) -> Surveyed:
+def _joined(parts: list[Rows]) -> Rows:
     _, *arrays = zip(*parts, strict=True)
     return type(parts[0])(parts[0].features, *map(np.concatenate, arrays))
 
 
-def _read_batches(batches: list[Batch], gpu: Gpu, kinds: list[str], read: Callable[..., T]) -> list[tuple[str, T]]:
+def _read_batches(
+    batches: list[Batch], gpu: Gpu, kinds: list[str], read: Callable[..., Rows]
+) -> list[tuple[str, Rows]]:
     """Draw each batch again, and give `read` the operators that got an answer, with their picks and the choices."""
     from ...graph.zoo.survey import batch_of, checksum
 

@@ -28,17 +28,17 @@ def heuristic_trees(
     """Return a tree for each kind that has more answers than timed `rows`. Fewer would teach less than those do."""
     counts = surveyed_by_kind(datasets, "heuristic")
     paths = {kind: resources.work / f"{kind}-heuristic.json" for kind, own in rows.items() if counts[kind] > own}
-    if missing := [kind for kind, path in paths.items() if not path.exists()]:
-        progress = resources.progress
-        progress.begin(TrainingStage.HEURISTIC, resumed=1 - len(missing) / len(paths))
-        answers = answers_by_kind(
-            datasets, missing, resources.jobs, lambda done: progress.advance(done * _READING_SHARE)
-        )
-        grown = in_parallel(
-            resources.jobs, (partial(_write_tree, paths[kind], answers[kind], seed) for kind in missing)
-        )
-        list(progress.through(grown, [counts[kind] for kind in missing], 1 - _READING_SHARE))
+    if missing := {kind: path for kind, path in paths.items() if not path.exists()}:
+        resources.progress.begin(TrainingStage.HEURISTIC, resumed=1 - len(missing) / len(paths))
+        _grow(datasets, missing, seed, resources)
     return {kind: _read_tree(path) for kind, path in paths.items()}
+
+
+def _grow(datasets: Sequence[Dataset], paths: Mapping[str, Path], seed: int, resources: TrainingResources) -> None:
+    progress, jobs = resources.progress, resources.jobs
+    answers = answers_by_kind(datasets, paths, jobs, lambda share: progress.advance(share * _READING_SHARE))
+    grown = in_parallel(jobs, (partial(_write_tree, path, answers[kind], seed) for kind, path in paths.items()))
+    list(progress.through(grown, [len(answers[kind].tags) for kind in paths], 1 - _READING_SHARE))
 
 
 def _write_tree(path: Path, answers: HeuristicAnswers, seed: int) -> None:

@@ -90,10 +90,16 @@ def test_a_survey_stores_the_answers_and_resumes(heuristic, h200, tmp_path):
 
 
 @needs_cudnn
-def test_another_cudnn_than_the_measured_one_is_refused(h200, tmp_path):
-    like = Run("timed", "2026-01-01", h200, {"cudnn": "9.1.0", "torch": "2.5.1"})
-    with pytest.raises(TilewaveError, match=r"measured with cuDNN 9\.1\.0, but .* that measured it: 2\.5\.1"):
-        survey_heuristic(tmp_path / "out", like, seconds=1)
+@pytest.mark.parametrize(
+    ("software", "message"),
+    [
+        ({"cudnn": "9.1.0", "torch": "2.5.1"}, r"measured with cuDNN 9\.1\.0, but .* that measured it: 2\.5\.1"),
+        ({}, "names no version of cuDNN"),
+    ],
+)
+def test_another_cudnn_than_the_measured_one_is_refused(h200, tmp_path, software, message):
+    with pytest.raises(TilewaveError, match=message):
+        survey_heuristic(tmp_path / "out", Run("timed", "2026-01-01", h200, software), seconds=1)
     assert not (tmp_path / "out").exists()
 
 
