@@ -20,7 +20,7 @@ from ...graph.graph import Graph, HostWork, Memory, Node, Phases
 from ...graph.op import Op, op_from_json, op_to_json
 from ...graph.passes.inductor.compile import compile_graph
 
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _MODEL_LIBRARIES = ("timm", "transformers")  # A new release may run other operators for the same model.
 
 
