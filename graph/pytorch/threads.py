@@ -30,9 +30,9 @@ def _innermost_frames() -> dict[int, types.FrameType]:
 
 
 def _is_watchdog(frame: types.FrameType) -> bool:
-    while frame.f_back:
-        frame = frame.f_back
-    return _function_of(frame).startswith(f"{__package__}.")
+    while caller := frame.f_back:  # Read once: the thread runs on, and a generator loses its caller when it yields.
+        frame = caller
+    return _function_of(frame) == f"{__package__}.watchdog._patrol"
 
 
 def _function_of(frame: types.FrameType) -> str:

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tilewave import trace
+from tilewave.graph.pytorch.threads import OtherThreads
 from tilewave.graph.pytorch.weightless import weightless
 
 
@@ -195,3 +196,15 @@ def test_the_frames_of_other_threads_are_read_only_while_nothing_is_collected(pr
     predictor.predict([partial(Body, lambda x: None)], (8, 4))
     predictor.predict(Body(lambda x: None), (8, 4))
     assert collecting and not any(collecting) and gc.isenabled()
+
+
+def test_a_generator_of_another_thread_may_yield_while_its_frame_is_read(monkeypatch):
+    here = sys._getframe()
+
+    class Yielding:
+        f_globals, f_code, callers = here.f_globals, here.f_code, iter([here])
+        f_back = property(lambda self: next(self.callers, None))
+
+    frames = {threading.get_ident(): here, -1: Yielding()}
+    monkeypatch.setattr(sys, "_current_frames", frames.copy)
+    assert OtherThreads().may_have_run()
