@@ -11,6 +11,7 @@ from .cluster.dispatch import collect_on_cluster
 from .plan.items import Job, Outcome, read_plan
 from .runs.backlog import Backlog
 from .runs.backlog import Progress as Progress
+from .runs.budget import check_budget
 from .runs.order import MODEL_LIBRARIES, Order, plan_jobs
 from .runs.parts import fold_leftovers
 from .runs.station import Station
@@ -41,8 +42,7 @@ def collect(
     """
     if train and plan:
         raise TilewaveError("a plan says itself what to measure: leave out --train or --plan")
-    if not seconds > 0:
-        raise TilewaveError(f"the time budget must be above zero, got {seconds}")
+    check_budget(seconds)
     if plan:
         items = read_plan(plan)
         builders = frozenset(getattr(item.subject, "builder", "") for item in items)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from ...datasets.schema import Run
 from ...datasets.writer import appending
-from ...errors import TilewaveError
 from ...graph.op import Op
 from ...graph.zoo.survey import batch_of, checksum
 from ..workers.processes import farmed
@@ -38,11 +37,6 @@ def batch_seeds(seed: int, gradients: Sequence[str] = ()) -> Iterator[str]:
     """Yield the seeds of batches without end: of these kinds of gradient in turn, or else of forward operators."""
     prefixes = [f"{kind}/" for kind in gradients] or [""]
     return (f"{prefix}{number}" for number in itertools.count(seed * _BATCHES_A_SEED) for prefix in prefixes)
-
-
-def check_budget(seconds: float) -> None:
-    if not seconds > 0:
-        raise TilewaveError(f"the time budget must be above zero, got {seconds}")
 
 
 def run_survey(

@@ -11,7 +11,8 @@ from ...errors import TilewaveError
 from ...graph.op import Op
 from ..gpu.cudnn import UnsupportedError
 from ..gpu.device import library_versions, new_run, usable_cores
-from .batches import Ask, Questions, Surveyed, batch_seeds, check_budget, run_survey
+from ..runs.budget import check_budget
+from .batches import Ask, Questions, Surveyed, batch_seeds, run_survey
 from .cudnn_heuristic import Heuristic
 
 _KINDS = "conv_data_grad", "conv_filter_grad"

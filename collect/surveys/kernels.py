@@ -20,7 +20,8 @@ from ...graph.tensor import TensorSpec
 from ...graph.zoo.survey import GRADIENT_KINDS
 from ..gpu.device import cuda_device, reserved_bytes, usable_cores
 from ..gpu.launched import kernels_launched_by, names_kernels
-from .batches import Ask, Questions, Surveyed, batch_seeds, check_budget, run_survey
+from ..runs.budget import check_budget
+from .batches import Ask, Questions, Surveyed, batch_seeds, run_survey
 
 _OPERAND_BYTES = 2**29
 _SPARE_BYTES = 3 * 2**29  # For results and workspaces, so that the allocator seldom asks the driver.
