@@ -34,6 +34,8 @@ _MOST_RESULTS, _MOST_KNOBS, _MOST_NOTES = 64, 10, 10
 
 
 class Heuristic:
+    """Answers for one GPU, which need not be present."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._device = Descriptors().make(_DEVICE, {_DEVICE_JSON: json.dumps(_properties(gpu)).encode() + b"\0"})
 
@@ -78,7 +80,7 @@ def _convolution(own: Descriptors, conv: Conv) -> c_void_p:
 
 
 def _not_1d(sides: Ints, height: int) -> Ints:
-    """PyTorch runs a 1-D convolution as a 2-D one over a single row."""
+    """Give a 1-D size a height, since PyTorch runs such a convolution as a 2-D one over a single row."""
     return (height, *sides) if len(sides) == 1 else sides
 
 

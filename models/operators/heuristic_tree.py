@@ -18,7 +18,7 @@ SUPPORT = "cudnn_support"
 
 @dataclass(frozen=True)
 class HeuristicTree:
-    """A tree whose nodes are stored level by level, so that it needs no pointers. Its arrays are:
+    """Guesses cuDNN's engine and knobs. Its nodes are stored level by level, without pointers, in these arrays:
 
     - `feature`, for each node: an index into `features`, or LEAF.
     - `threshold`, for each node that splits. Larger values go to its second child.
