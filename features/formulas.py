@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 
 from ..errors import TilewaveError, first_line
-from ..graph.arguments import BatchNorm, Cat, GroupNorm, LayerNorm, Recurrent
+from ..graph.arguments import BatchNorm, Cat, GroupNorm, LayerNorm
 from ..graph.kinds import ELEMENTWISE_COST, KINDS, UNKNOWN
 from ..graph.op import Op
 from ..graph.operators.gradients import forward_of
@@ -15,6 +15,7 @@ from . import gemm, irregular, numerical, training
 from .access import Row, alignment, coalesced, describe_tensor, describe_walk
 from .algorithms import by_algorithm
 from .fused import fused
+from .recurrent import recurrent
 from .unmodelled import unmodelled
 
 _SHAPE_ONLY = frozenset("zeros_like ones_like full_like new_zeros new_ones new_full fill zero".split())
@@ -200,26 +201,6 @@ def _index(op: Op) -> Row:
     }
 
 
-def _recurrent(op: Op) -> Row:
-    rnn, (length, batch, _) = Recurrent.of(op), op.outputs[0].shape
-    hidden, step_weights = (rnn.hx[1] if op.base_name == "lstm" else rnn.hx).shape[-1], rnn.params[1]
-    return {
-        "length": length,
-        "batch": batch,
-        "features": rnn.input.shape[-1],
-        "hidden": hidden,
-        "hidden_align": alignment(hidden),
-        "gates": step_weights.shape[0] // hidden,
-        "layers": rnn.num_layers,
-        "bidirectional": rnn.bidirectional,
-        "step_bytes": step_weights.nbytes,
-        "step_flops": 2 * batch * step_weights.numel,
-        "steps": 4 * length * rnn.num_layers,
-        "flops": 2 * length * batch * sum(weight.numel for weight in rnn.params),
-        "training": rnn.train,
-    }
-
-
 def _gradient(op: Op) -> Row:
     forward = forward_of(op)
     return training.gradient(op, FORMULAS[forward.kind](forward))
@@ -229,7 +210,7 @@ FORMULAS: dict[str, Callable[[Op], Row]] = {
     "conv": gemm.conv,
     "matmul": gemm.matmul,
     "attention": gemm.attention,
-    "recurrent": _recurrent,
+    "recurrent": recurrent,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
     "group_norm": _group_norm,

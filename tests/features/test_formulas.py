@@ -76,6 +76,26 @@ def test_an_lstm_counts_its_gates_and_steps():
 
 
 @pytest.mark.parametrize(
+    ("layer", "hidden", "layers", "precision", "small_forward", "small_backward", "persistent"),
+    [
+        (nn.LSTM, 128, 2, "fp32", True, True, False),
+        (nn.GRU, 192, 1, "fp16", True, False, False),
+        (nn.RNN, 384, 1, "fp32", True, False, False),
+        (nn.LSTM, 256, 1, "fp16", False, False, True),
+        (nn.LSTM, 256, 1, "bf16", False, False, False),
+        (nn.LSTM, 256, 2, "fp16", False, False, False),
+        (nn.GRU, 256, 1, "fp16", False, False, False),
+    ],
+)
+def test_a_recurrent_layer_knows_which_algorithm_pytorch_asks_for(
+    layer, hidden, layers, precision, small_forward, small_backward, persistent
+):
+    graph = tilewave.trace(layer(128, hidden, layers), (20, 8, 128), precision=precision)
+    (row,) = (describe(node.op) for node in graph.nodes if node.op.kind == "recurrent")
+    assert pick(row, "small_forward", "small_backward", "persistent") == (small_forward, small_backward, persistent)
+
+
+@pytest.mark.parametrize(
     ("call", "read", "written"),
     [
         (lambda x: x + x, 800, 400),
