@@ -31,6 +31,7 @@ DEFAULT_PARAMETERS = {"width": 32, "layers": 1, "rate": 6e-3, "decay": 0.1, "shr
 _BATCH_GRAPHS = 24
 _EPOCHS = 16
 _STUDENT_RATE = 3e-3
+_FAR_OFF = 0.1  # The error at which a network's pull on the weights has halved.
 
 
 class Example(NamedTuple):
@@ -123,8 +124,13 @@ def distil(graphs: Sequence[GnnInput], ensemble: Gnn, *, seed: int, effort: floa
 
 
 def _error_of_totals(batch: TensorBatch, log_factors: torch.Tensor, smooth_below: float) -> torch.Tensor:
+    """Return the mean error of the networks' times, in which a network counts for less the further off it is.
+
+    Such a network has an operator that was predicted badly, and the GNN would blame that on its neighbours.
+    """
     log_ratio = global_add_pool(batch.share * log_factors.exp(), batch.graph_of_node).log()
-    return F.smooth_l1_loss(log_ratio, torch.zeros_like(log_ratio), beta=smooth_below)
+    errors = F.smooth_l1_loss(log_ratio, torch.zeros_like(log_ratio), beta=smooth_below, reduction="none")
+    return _FAR_OFF * torch.log1p(errors / _FAR_OFF).mean()
 
 
 def _parts_of(example: Example) -> Floats:
