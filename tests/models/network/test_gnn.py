@@ -82,3 +82,10 @@ def test_the_gnn_finds_the_slow_layers_from_totals_alone(input_of):
     times_us = model.times_us(graph)
     assert times_us.sum() == pytest.approx(measured_us, rel=0.03)
     assert (times_us / graph.us)[:3].mean() > 1.3 > 1.15 > (times_us / graph.us)[3:].mean()
+
+
+def test_networks_that_are_far_off_do_not_mislead_the_gnn(input_of):
+    graph = input_of(Fork())
+    examples = [Example(graph, graph.us.sum() * factor) for factor in (1.05, 1.05, 2, 3, 4)] * 5
+    model = Gnn(list(FEATURES), DEFAULT_PARAMETERS, [fit_member(examples, DEFAULT_PARAMETERS, seed=0, effort=8)])
+    assert model.times_us(graph).sum() / graph.us.sum() == pytest.approx(1.05, abs=0.02)
