@@ -75,8 +75,10 @@ def test_a_plain_call_adds_the_host(predictor):
     assert call.ms > 3 * graph.ms
 
 
-@pytest.mark.parametrize(("gpu", "codes"), [("h100", ["unmeasured_compiling"]), ("a10", ["unmeasured_gpu"])])
-def test_another_card_scales_the_fused_kernels_and_says_so(predictor, gpu, codes):
+@pytest.mark.parametrize(
+    ("gpu", "codes"), [("h100", []), ("a100", ["unmeasured_compiling", "untimed"]), ("a10", ["unmeasured_gpu"])]
+)
+def test_fused_kernels_follow_a_cards_bandwidth_and_an_unmeasured_card_says_so(predictor, gpu, codes):
     model, shape = nn.Sequential(nn.GELU(), nn.Tanh()), (2**28,)
     here, there = (own.predict(model, shape, compile=True) for own in (predictor, tilewave.Predictor(gpu)))
     bandwidths = [own.profile.gpu.memory_gb_per_s for own in (predictor, tilewave.Predictor(gpu))]

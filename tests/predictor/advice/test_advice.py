@@ -217,7 +217,7 @@ def test_a_convolution_that_computes_its_weight_is_not_folded(predictor):
         fold_code(model, Trials(predictor, model, LARGE).traced(PLAIN))
 
 
-@pytest.mark.parametrize(("batch", "card_mib", "expected"), [(1, 10, 4), (1000, 10, 4), (4, 10, None)])
+@pytest.mark.parametrize(("batch", "card_mib", "expected"), [(1, 14, 4), (1000, 14, 4), (4, 14, None)])
 def test_the_batch_fits_the_card(predictor, batch, card_mib, expected):
     def shapes(sizes):
         return [(size, 64, 48, 48) for size in sizes]
