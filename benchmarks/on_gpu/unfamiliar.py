@@ -1,4 +1,4 @@
-"""Predicted against measured time for twenty hand-written networks from as many fields, in inference and in training.
+"""Predicted against measured time for twenty networks from as many fields, in inference and in training.
 
 python benchmarks/on_gpu/unfamiliar.py measure times.json    # on a GPU, in about a minute
 python benchmarks/on_gpu/unfamiliar.py score times.json --gpu h200
