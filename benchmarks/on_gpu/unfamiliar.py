@@ -1,4 +1,4 @@
-"""Predicted against measured time for twenty networks from as many fields, in inference and in training.
+"""Times twenty networks from as many fields, in inference and in training, and scores their predictions.
 
 python benchmarks/on_gpu/unfamiliar.py measure times.json    # on a GPU, in about a minute
 python benchmarks/on_gpu/unfamiliar.py score times.json --gpu h200

@@ -126,7 +126,7 @@ def distil(graphs: Sequence[GnnInput], ensemble: Gnn, *, seed: int, effort: floa
 def _error_of_totals(batch: TensorBatch, log_factors: torch.Tensor, smooth_below: float) -> torch.Tensor:
     """Return the mean error of the networks' times, in which a network counts for less the further off it is.
 
-    Such a network has an operator that was predicted badly, and the GNN would blame that on its neighbours.
+    A network that is far off has a badly predicted operator, and the GNN would blame that on its neighbours.
     """
     log_ratio = global_add_pool(batch.share * log_factors.exp(), batch.graph_of_node).log()
     errors = F.smooth_l1_loss(log_ratio, torch.zeros_like(log_ratio), beta=smooth_below, reduction="none")
