@@ -51,6 +51,7 @@ class Kind(NamedTuple):
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # What follows the two matmuls of an LSTM or GRU cell on CUDA: one kernel for all the gates.
 CELLS = tuple(f"_thnn_fused_{name}" for name in "lstm_cell gru_cell lstm_cell_backward_impl gru_cell_backward".split())
+SCANS = ("cumsum", "cumprod", "logcumsumexp")
 PADS = tuple(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3))
 # Elementwise operators, from the least arithmetic for each element to the most.
 ELEMENTWISE_BY_COST = (
@@ -68,7 +69,7 @@ ELEMENTWISE_BY_COST = (
     """cos erf erfc floor_divide fmod gelu logit remainder sin gelu_backward softplus_backward binary_cross_entropy
     hypot logit_backward xlogy polar""",
     """acos asin atan atan2 cosh erfinv log_sigmoid_forward mish sinh softplus tan mish_backward acosh asinh atanh
-    logaddexp angle""",
+    logaddexp angle sinc""",
 )
 ELEMENTWISE_COST = {name: cost for cost, names in enumerate(ELEMENTWISE_BY_COST) for name in names.split()}
 
@@ -96,14 +97,14 @@ KINDS = {kind.name: kind for kind in (
     Kind("reduce", "mean sum amax amin max min argmax argmin any all prod var var_mean std std_mean linalg_vector_norm",
          "reductions"),
     Kind("copy", """clone copy _to_copy fill zero zeros ones full zeros_like ones_like full_like new_zeros new_ones
-         new_full scalar_tensor arange""", "copies"),
+         new_full scalar_tensor arange linspace""", "copies"),
     Kind("cat", "cat stack", "concatenations", Cat),
     Kind("rearrange", f"""constant_pad_nd {" ".join(PADS)} pixel_shuffle pixel_unshuffle channel_shuffle roll flip
-         repeat tril triu im2col col2im _transform_bias_rescale_qkv""", "rearrange"),
+         rot90 repeat tril triu im2col col2im _transform_bias_rescale_qkv""", "rearrange"),
     Kind("upsample", """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
          upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d""", "upsample",
          contiguous_output=True),
-    Kind("index", "embedding index index_select gather cumsum", "index", samples_input=True),
+    Kind("index", f"embedding index index_select gather {' '.join(SCANS)}", "index", samples_input=True),
     # Kinds that the GNN takes for one of those above.
     Kind("scatter", """index_put index_add index_copy index_fill scatter scatter_add scatter_reduce masked_scatter
          nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward""", "scatter", like="index"),

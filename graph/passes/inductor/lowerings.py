@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from ...kinds import CELLS, ELEMENTWISE_COST
+from ...kinds import CELLS, ELEMENTWISE_COST, SCANS
 from ...op import Op
 from ...operators.reductions import reduced_dims
 from ...operators.sampling import grid_taps
@@ -137,7 +137,7 @@ def _grid_sample(builder: Builder, call: OpCall) -> None:
 
 # By the operator's name, or else by its kind.
 LOWERINGS: dict[str, Lowering] = {
-    "cumsum": _scan,
+    **dict.fromkeys(SCANS, _scan),
     "grid_sampler_2d": _grid_sample,
     **dict.fromkeys(("index_add", "index_copy", "index_put", "scatter_add"), _indexed_write),
     "batch_norm": norms.batch_norm,
