@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from ..errors import TilewaveError, first_line
 from ..graph.arguments import BatchNorm, Cat, GroupNorm, LayerNorm
-from ..graph.kinds import ELEMENTWISE_COST, KINDS, UNKNOWN
+from ..graph.kinds import ELEMENTWISE_COST, KINDS, SCANS, UNKNOWN
 from ..graph.op import Op
 from ..graph.operators.gradients import forward_of
 from ..graph.operators.reductions import reduced_dims
 from ..graph.tensor import TensorSpec
-from . import gemm, irregular, numerical, training
+from . import gemm, grids, irregular, numerical, training
 from .access import Row, alignment, coalesced, describe_tensor, describe_walk
 from .algorithms import by_algorithm
 from .fused import fused
@@ -81,7 +81,8 @@ def _elementwise(op: Op) -> Row:
 def _batch_norm(op: Op) -> Row:
     norm = BatchNorm.of(op)
     source, channels = norm.input, norm.input.shape[1]
-    return describe_tensor("x", source) | {
+    row = describe_tensor("x", source) | grids.batch_statistics(*_around(source, 1))
+    return row | {
         "parameter_bytes": norm.weight.item_bytes if norm.weight else 0,
         "training": norm.training,
         "flops": 4 * source.numel,
@@ -96,22 +97,33 @@ def _rows(source: TensorSpec, width: int) -> Row:
     return describe_tensor("x", source) | row | {"flops": 8 * source.numel}
 
 
+def _block_rows(source: TensorSpec, width: int) -> Row:
+    return _rows(source, width) | grids.block_each(source.numel // max(width, 1), width)
+
+
+def _around(source: TensorSpec, dim: int) -> tuple[int, int, int]:
+    """Return the product of the sizes before a dimension, its own size, and the product of those after it."""
+    shape = source.shape or (1,)
+    dim %= len(shape)
+    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+
+
 def _layer_norm(op: Op) -> Row:
     norm = LayerNorm.of(op)
     walk = describe_walk(TensorSpec.dense(norm.input.shape, norm.input.dtype), [norm.input])  # It makes a copy first.
-    return _rows(norm.input, math.prod(norm.normalized_shape)) | walk | {"parameters": len(op.inputs) - 1}
+    return _block_rows(norm.input, math.prod(norm.normalized_shape)) | walk | {"parameters": len(op.inputs) - 1}
 
 
 def _group_norm(op: Op) -> Row:
     norm = GroupNorm.of(op)
-    return _rows(norm.input, norm.C // norm.group * norm.HxW) | {"groups": norm.group, "parameters": len(op.inputs) - 1}
+    row = _block_rows(norm.input, norm.C // norm.group * norm.HxW)
+    return row | {"groups": norm.group, "parameters": len(op.inputs) - 1}
 
 
 def _softmax(op: Op) -> Row:
     source, dim, *_ = op.args
-    shape = source.shape or (1,)
-    dim %= len(shape)
-    return _rows(source, shape[dim]) | {"outer": math.prod(shape[:dim]), "inner": math.prod(shape[dim + 1 :])}
+    outer, width, inner = _around(source, dim)
+    return _rows(source, width) | {"outer": outer, "inner": inner} | grids.softmax(outer, width, inner)
 
 
 def _resized(op: Op) -> Row:
@@ -123,7 +135,10 @@ def _upsample(op: Op) -> Row:
     # Most interpolating kernels give each thread one pixel, for which it walks through every image and channel.
     row, (source, *_) = _resized(op), op.args
     nhwc_kernel = op.base_name == "upsample_bilinear2d" and source.suggests_channels_last and source.shape[1] >= 16
-    by_plane = "nearest" not in op.name and not nhwc_kernel and row["growth"] != 1
+    walks_planes = "nearest" not in op.name and not nhwc_kernel
+    by_plane = walks_planes and row["growth"] != 1
+    serial = max(row["x_planes"], 1) if walks_planes else 1
+    row |= grids.thread_each(op.outputs[0].numel / serial, serial)
     return row | {"by_plane": by_plane, "steps": 1 + by_plane * row["x_planes"] / 16}
 
 
@@ -134,6 +149,7 @@ def _pool(op: Op) -> Row:
     else:
         _, kernel_size, _, paddings, *_ = op.args
         window, padding = math.prod((kernel_size * rank)[:rank]), max(paddings, default=0)
+    row |= grids.pool(op, window)
     return row | {"window": window, "padding": padding, "flops": 8 * window * op.outputs[0].numel}
 
 
@@ -142,7 +158,9 @@ def _reduce(op: Op) -> Row:
     kept = tuple(0 if dim in reduced else stride for dim, stride in enumerate(source.strides))
     loops = coalesced(source.shape, [source.strides, kept])
     inner_length, (inner_stride, inner_kept) = loops[0]
-    return _rows(source, max(source.numel // output.numel, 1)) | {
+    width = max(source.numel // output.numel, 1)
+    row = _rows(source, width) | grids.reduction(output.numel, width, loops)
+    return row | {
         "loops": len(loops),
         "reduces_inner": inner_kept == 0,
         "inner_length": inner_length,
@@ -160,6 +178,8 @@ def _cat(op: Op) -> Row:
     runs = output.numel // max(output.shape[cat.dim] * output.strides[cat.dim], 1) or 1  # From each part.
     sizes = [part.nbytes for part in parts]
     packed = [part.is_channels_last if nhwc else part.is_contiguous for part in parts]
+    along = 1 if nhwc else -1  # Neighbouring threads write along this dimension.
+    read_strides = [part.strides[along] * part.item_bytes for part in parts if part.shape and part.shape[along] > 1]
     return describe_tensor("y", output) | {
         "parts": len(parts),
         "dim": cat.dim % len(output.shape),
@@ -174,22 +194,25 @@ def _cat(op: Op) -> Row:
         "mixed_orders": len({part.suggests_channels_last for part in parts}) > 1,
         "casts": any(part.dtype != output.dtype for part in parts),
         "all_packed": all(packed),  # One other part, however small, gives all a kernel that is five times as slow.
+        "read_stride_bytes": max(read_strides, default=0),
     }
 
 
 def _rearrange(op: Op) -> Row:
     numbers = next((arg for arg in op.args if type(arg) is tuple), ())
-    return _resized(op) | {"arguments": len(numbers), "largest_argument": max(map(abs, numbers), default=0)}
+    row = _resized(op) | grids.rearrangement(op)
+    return row | {"arguments": len(numbers), "largest_argument": max(map(abs, numbers), default=0)}
 
 
 def _index(op: Op) -> Row:
     (source, selector, *_), indices = op.args, op.inputs[-1]  # The selector is a dimension, or holds the indices.
     dim = selector if type(selector) is int else len(selector) - 1 if op.base_name == "index" else 0
-    shape = source.shape or (1,)
-    inner = math.prod(shape[dim % len(shape) + 1 :])
+    outer, length, inner = _around(source, dim)
+    grid = grids.scan(outer, length, inner) if op.base_name in SCANS else grids.thread_each(op.outputs[0].numel)
     # Whole rows are copied with wide loads only if the indices are packed. Others cost a copy, or a slower kernel.
     strided = op.base_name in ("embedding", "index_select") and not indices.is_contiguous
-    return _resized(op) | {
+    row = _resized(op) | grid
+    return row | {
         "indices": indices.numel,
         "index_tensors": len(op.inputs) - 1,
         "inner": inner,
@@ -198,6 +221,9 @@ def _index(op: Op) -> Row:
         "index_gaps": indices.span * indices.item_bytes / max(indices.nbytes, 1),
         "strided_indices": strided,
         "steps": 1 + strided,
+        "length": length,
+        "table_bytes": source.nbytes,
+        "scan": op.base_name in SCANS,
     }
 
 

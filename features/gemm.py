@@ -71,6 +71,10 @@ def conv(op: Op) -> Row:
         "start_align": alignment(16, x.offset_bytes),
         "a_bytes": x.nbytes,
         "b_bytes": weight.nbytes,
+        "filter_depth": math.prod(weight.shape[2:-2]),
+        "depth_out": math.prod(y.shape[2:-2]),
+        "stride_volume": math.prod(call.stride),
+        "pixel_growth": pixels_out / max(pixels_in, 1),
     }
 
 

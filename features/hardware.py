@@ -13,7 +13,7 @@ _GRAPH_LAUNCH_US = 2.5  # The intercept of replay time against the number of ker
 LAUNCH_US = 1.0  # About the least that a kernel takes inside a CUDA graph.
 MAX_BLOCK_THREADS = 1024
 _MAX_THREAD_REGISTERS = 255
-_MAX_BLOCKS_PER_SM = 32
+MAX_BLOCKS_PER_SM = 32
 _FEWER_BLOCKS = {**dict.fromkeys(("7.5", "8.6", "8.7", "8.8"), 16), **dict.fromkeys(("8.9", "10.1", "11.0"), 24)}
 RESERVED_SHARED_BYTES = 1024  # The driver's share of each block.
 # Dense FLOPs for each SM and clock, by compute capability: float32, TF32 and 16-bit tensor cores.
@@ -55,7 +55,7 @@ class Occupancy(NamedTuple):
 def occupancy(gpu: Gpu, threads: int, registers: int, shared_bytes: int, barriers: int = 1) -> Occupancy:
     """Count the blocks that an SM holds, as the CUDA driver does for a kernel that may use all shared memory."""
     major, warps = int(gpu.capability.partition(".")[0]), -(-threads // 32)
-    slots = 24 if major == 12 else _FEWER_BLOCKS.get(gpu.capability, _MAX_BLOCKS_PER_SM)
+    slots = 24 if major == 12 else _FEWER_BLOCKS.get(gpu.capability, MAX_BLOCKS_PER_SM)
     allowed = {"threads": gpu.threads_per_sm // 32 // warps if threads <= MAX_BLOCK_THREADS else 0, "blocks": slots}
     if registers:
         # An SM's registers are in four files, or two. A block that would not fit four is refused on any card.
@@ -64,7 +64,7 @@ def occupancy(gpu: Gpu, threads: int, registers: int, shared_bytes: int, barrier
     if allocated := allocated_shared_bytes(gpu, shared_bytes):
         allowed["shared memory"] = gpu.shared_bytes_per_sm // allocated
     if barriers and major >= 9:
-        allowed["barriers"] = slots * (2 if slots == _MAX_BLOCKS_PER_SM else 1) // barriers
+        allowed["barriers"] = slots * (2 if slots == MAX_BLOCKS_PER_SM else 1) // barriers
     limit = min(allowed, key=allowed.__getitem__)
     return Occupancy(allowed[limit], limit)
 
@@ -86,7 +86,7 @@ def blocks_per_sm(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> 
     warps = -(-threads // 32)
     by_registers = _warps_by_registers(gpu, max(registers, 1), 4) // warps
     by_shared = gpu.shared_bytes_per_sm // _round_up(shared_bytes + RESERVED_SHARED_BYTES, 128)
-    return max(1, min(_MAX_BLOCKS_PER_SM, gpu.threads_per_sm // 32 // warps, by_registers, by_shared))
+    return max(1, min(MAX_BLOCKS_PER_SM, gpu.threads_per_sm // 32 // warps, by_registers, by_shared))
 
 
 def _warps_by_registers(gpu: Gpu, registers: int, files: int) -> int:

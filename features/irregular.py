@@ -5,6 +5,7 @@ import math
 from ..graph.arguments import TopK
 from ..graph.op import Op
 from ..graph.operators.sampling import grid_taps
+from . import grids
 from .access import Row, alignment, describe_tensor
 
 _DIM_ARGUMENT = {"topk.default": 2, "topk.values": 2, "sort.stable": 2, "sort.values_stable": 2}  # Else it is second.
@@ -59,7 +60,8 @@ def sample(op: Op) -> Row:
         spans = (max(1, old / new) for old, new in zip(source.shape[2:], output.shape[2:], strict=True))
         taps, points = math.prod(spans) * (16 if "bicubic" in name else 4), math.prod(output.shape[2:])
     serial = output.numel / points * taps  # The reads of one thread.
-    return describe_tensor("x", source) | {
+    row = describe_tensor("x", source) | grids.thread_each(points, serial)
+    return row | {
         "taps": taps,
         "points": points,
         "serial": serial,
@@ -121,7 +123,8 @@ def sample_backward(op: Op) -> Row:
         taps, points = max(target.numel / max(grad.numel, 1), 1) * 4, math.prod(grad.shape[2:])
     serial = grad.numel / max(points, 1) * taps  # The additions of one thread.
     tensors = describe_tensor("g", grad) | describe_tensor("y", target)
-    return tensors | {
+    row = tensors | grids.thread_each(points, serial)
+    return row | {
         "taps": taps,
         "points": points,
         "serial": serial,

@@ -13,6 +13,7 @@ from ..graph.kinds import traits_of
 from ..graph.op import Op
 from . import hardware
 from .formulas import describe
+from .grids import grid_columns
 from .hardware import Floats
 from .tiles import common_tile_columns
 
@@ -32,7 +33,7 @@ def on_gpu(columns: Columns, kind: str, gpu: Gpu) -> Columns:
         columns |= common_tile_columns(columns, gpu)
     elif "rows" in columns:  # One block for each row.
         columns["row_waves"], columns["row_tail"] = hardware.waves(columns["rows"], gpu.sm_count)
-    return columns
+    return columns | grid_columns(columns, gpu) if "grid_blocks" in columns else columns
 
 
 def own_features(names: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ from ..graph.op import Op
 from ..graph.operators.optimizers import OPTIMIZERS, optimizer_of
 from ..graph.operators.writes import accumulates, written_elements
 from ..graph.tensor import TensorSpec
+from . import grids
 from .access import Row, alignment, describe_tensor, describe_walk
 from .gemm import gemm_sizes
 
@@ -92,14 +93,19 @@ def scatter(op: Op) -> Row:
         values = TensorSpec.dense((written,), target.dtype)
     moved = 2 * values.nbytes + indices.nbytes
     in_bytes = moved if op.in_place else moved + target.nbytes * (not op.name.startswith("nll_loss"))
-    return describe_tensor("x", target) | {
+    collisions = values.numel / max(target.numel, 1)
+    # An `index_put` that accumulates sorts its indices, and one warp adds up each run of equal ones.
+    sorts = op.base_name == "index_put" and accumulates(op)
+    grid = grids.thread_each(min(written, target.numel), max(collisions, 1)) if sorts else grids.thread_each(written)
+    row = describe_tensor("x", target) | grid
+    return row | {
         "in_bytes": in_bytes,
         "out_bytes": values.nbytes if op.in_place else op.outputs[0].nbytes,
         "indices": indices.numel,
         "values": values.numel,
         "values_dense": values.is_dense,
         "inner": values.numel / max(indices.numel, 1),
-        "collisions": values.numel / max(target.numel, 1),
+        "collisions": collisions,
         "accumulates": accumulates(op),
         "written": written,
         "written_share": written / max(target.numel, 1),
