@@ -1,5 +1,6 @@
 """Twenty networks from twenty fields, each after a published design. They are only for scoring: never train on them."""
 
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -7,14 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def conv(rank, c_in, c_out, size=3, stride=1, dilation=1, groups=1):
-    """Return a convolution with its batch norm and ReLU."""
-    layer, norm = getattr(nn, f"Conv{rank}d"), getattr(nn, f"BatchNorm{rank}d")
-    padding = dilation * (size - 1) // 2
-    return nn.Sequential(layer(c_in, c_out, size, stride, padding, dilation, groups, False), norm(c_out), nn.ReLU())
+def conv(rank, c_in, c_out, size=3, stride=1, gap=1, groups=1, norm="BatchNorm", activation=nn.ReLU):
+    """Return a convolution with its norm and activation."""
+    layer = getattr(nn, f"Conv{rank}d")(c_in, c_out, size, stride, gap * (size // 2), gap, groups, bias=False)
+    return nn.Sequential(layer, getattr(nn, f"{norm}{rank}d")(c_out, affine=True), activation())
 
 
-def mlp(*widths, activation=nn.GELU):
+def mlp(*widths, activation=nn.ReLU):
     return nn.Sequential(*[layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), activation())][:-1])
 
 
@@ -22,9 +22,25 @@ def repeated(count, make):
     return nn.Sequential(*map(make, range(count)))
 
 
+def attend(q, k, v, **options):
+    """Return attention with heads 64 wide over sequences of shape (batch, tokens, width)."""
+    heads = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in (q, k, v))
+    return F.scaled_dot_product_attention(*heads, **options).transpose(1, 2).flatten(2)
+
+
 class Residual(nn.Sequential):
+    def __init__(self, *layers, shortcut=None, scale=1):
+        super().__init__(nn.Sequential(*layers), shortcut or nn.Identity())
+        self.scale = scale
+
     def forward(self, x):
-        return x + super().forward(x)
+        branch, shortcut = (path(x) for path in self)
+        return shortcut + (branch if self.scale == 1 else self.scale * branch)
+
+
+class Concat(nn.Sequential):
+    def forward(self, x):
+        return torch.cat([branch(x) for branch in self], 1)
 
 
 class Swap(nn.Module):
@@ -32,323 +48,354 @@ class Swap(nn.Module):
         return x.transpose(1, 2)
 
 
-class Attention(nn.Module):
-    def __init__(self, width, heads):
+class SelfAttention(nn.Module):
+    def __init__(self, width, causal=False):
         super().__init__()
-        self.heads, self.qkv, self.out = heads, nn.Linear(width, 3 * width), nn.Linear(width, width)
-
-    def forward(self, x, bias=None):
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        if bias is None:
-            mixed = F.scaled_dot_product_attention(q, k, v)
-        else:
-            mixed = (q @ k.mT * q.shape[-1] ** -0.5 + bias).softmax(-1) @ v
-        return self.out(mixed.transpose(1, 2).flatten(2))
-
-
-def encoder(width, heads, depth):
-    def layer(_):
-        attention = Residual(nn.LayerNorm(width), Attention(width, heads))
-        return nn.Sequential(attention, Residual(nn.LayerNorm(width), mlp(width, 4 * width, width)))
-
-    return repeated(depth, layer)
-
-
-class TriangleUpdate(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.sides, self.out = nn.Linear(width, 4 * width), nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width))
-
-    def forward(self, pairs):
-        left, right = F.glu(self.sides(pairs)).chunk(2, -1)
-        return self.out(torch.einsum("bikc,bjkc->bijc", left, right))
-
-
-class Pairformer(nn.Module):
-    def __init__(self, width=384, pair=64, depth=6):
-        super().__init__()
-        self.embed, self.left, self.right = nn.Linear(21, width), nn.Linear(width, pair), nn.Linear(width, pair)
-        parts = lambda: (TriangleUpdate(pair), mlp(pair, 4 * pair, pair))  # noqa: E731
-        self.pairs = repeated(depth, lambda _: nn.Sequential(*(Residual(nn.LayerNorm(pair), p) for p in parts())))
-        self.biases = repeated(depth, lambda _: nn.Linear(pair, 12))
-        self.attentions = repeated(depth, lambda _: Attention(width, 12))
-
-    def forward(self, residues):
-        x = self.embed(residues)
-        pairs = self.left(x)[:, :, None] + self.right(x)[:, None]
-        for update, bias, attention in zip(self.pairs, self.biases, self.attentions, strict=True):
-            pairs = update(pairs)
-            x = x + attention(x, bias(pairs).permute(0, 3, 1, 2))
-        return x
-
-
-class SchNet(nn.Module):
-    def __init__(self, width=128, depth=5):
-        super().__init__()
-        self.register_buffer("centres", torch.linspace(0, 5, 50))
-        self.embed, self.energy = nn.Linear(10, width), mlp(width, 64, 1, activation=nn.Softplus)
-        self.filters = repeated(depth, lambda _: mlp(50, width, width, activation=nn.Softplus))
-        self.updates = repeated(depth, lambda _: mlp(width, width, width, activation=nn.Softplus))
-
-    def forward(self, atoms):
-        places, x = atoms[..., :3], self.embed(atoms[..., 3:])
-        distances = (places[:, :, None] - places[:, None]).norm(dim=-1, keepdim=True)
-        basis = torch.exp(-10 * (distances - self.centres) ** 2)
-        for filters, update in zip(self.filters, self.updates, strict=True):
-            x = x + update((filters(basis) * x[:, None]).sum(2))
-        return self.energy(x).sum(1)
-
-
-def basenji():
-    widths = 144, 168, 200, 240, 288, 336
-    tower = (nn.Sequential(conv(1, *pair, 5), nn.MaxPool1d(2)) for pair in pairwise(widths))
-    dilated = repeated(7, lambda i: Residual(conv(1, 336, 168, 3, dilation=round(1.5**i)), conv(1, 168, 336, 1)))
-    return nn.Sequential(conv(1, 4, 144, 15), nn.MaxPool1d(2), *tower, dilated, Swap(), mlp(336, 768, 1643))
-
-
-class FourierMixer(nn.Module):
-    def __init__(self, width, blocks=8):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(2, blocks, 2 * width // blocks, 2 * width // blocks) * 0.02)
+        self.causal, self.qkv, self.out = causal, nn.Linear(width, 3 * width), nn.Linear(width, width)
 
     def forward(self, x):
-        modes = torch.view_as_real(torch.fft.rfft2(x.float(), dim=(1, 2), norm="ortho"))
-        mixed = modes.reshape(*modes.shape[:3], self.weight.shape[1], -1).to(x.dtype)
-        for weight in self.weight:
-            mixed = F.softshrink(torch.einsum("...gi,gio->...go", mixed, weight), 0.01)
-        modes = torch.view_as_complex(mixed.float().reshape(modes.shape).contiguous())
-        return torch.fft.irfft2(modes, x.shape[1:3], dim=(1, 2), norm="ortho").to(x.dtype)
+        return self.out(attend(*self.qkv(x).chunk(3, -1), is_causal=self.causal))
 
 
-class FourCastNet(nn.Module):
-    def __init__(self, width=384):
+def conformer(width=256):
+    """Conformer (Gulati et al., 2020), without relative positions, turns mel frames into CTC log-probabilities."""
+
+    def block(_):
+        halves = (mlp(width, 4 * width, width, activation=nn.SiLU) for _ in range(2))
+        first, last = (Residual(nn.LayerNorm(width), half, scale=0.5) for half in halves)
+        gate = nn.Conv1d(width, 2 * width, 1), nn.GLU(1)
+        in_time = nn.Conv1d(width, width, 31, padding=15, groups=width), nn.BatchNorm1d(width), nn.SiLU()
+        local = Swap(), *gate, *in_time, nn.Conv1d(width, width, 1), Swap()
+        mixers = Residual(nn.LayerNorm(width), SelfAttention(width)), Residual(nn.LayerNorm(width), *local)
+        return nn.Sequential(first, *mixers, last, nn.LayerNorm(width))
+
+    subsample = nn.Conv2d(1, width, 3, 2), nn.ReLU(), nn.Conv2d(width, width, 3, 2), nn.ReLU()
+    frames = Swap(), nn.Flatten(2), nn.Linear(19 * width, width)
+    return nn.Sequential(*subsample, *frames, repeated(12, block), nn.Linear(width, 1025), nn.LogSoftmax(-1))
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, width, length, kv_width=192, inner=1536):
         super().__init__()
-        parts = lambda: (FourierMixer(width), mlp(width, 4 * width, width))  # noqa: E731
-        self.patches, self.head = nn.Conv2d(20, width, 8, 8), nn.Linear(width, 20 * 64)
-        self.blocks = repeated(6, lambda _: nn.Sequential(*(Residual(nn.LayerNorm(width), p) for p in parts())))
+        self.norms = repeated(2, lambda _: nn.RMSNorm(width, 1e-5))
+        self.q, self.k, self.v, self.out = (nn.Linear(width, n, False) for n in (width, kv_width, kv_width, width))
+        self.gate, self.up = nn.Linear(width, inner, False), nn.Linear(width, inner, False)
+        self.down = nn.Linear(inner, width, False)
+        angles = torch.arange(length)[:, None, None] * 1e4 ** -(torch.arange(64) % 32 / 32)
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
-    def forward(self, state):
-        return F.pixel_shuffle(self.head(self.blocks(self.patches(state).permute(0, 2, 3, 1))).permute(0, 3, 1, 2), 8)
+    def rotate(self, x):
+        heads = x.unflatten(-1, (-1, 64))
+        first, second = heads.chunk(2, -1)
+        return (heads * self.cos + torch.cat([-second, first], -1) * self.sin).flatten(2).type_as(x)
+
+    def forward(self, x):
+        y = self.norms[0](x)
+        q, k = self.rotate(self.q(y)), self.rotate(self.k(y))
+        x = x + self.out(attend(q, k, self.v(y), is_causal=True, enable_gqa=True))
+        y = self.norms[1](x)
+        return x + self.down(F.silu(self.gate(y)) * self.up(y))
 
 
-def deep_conv_net():
-    def stage(c_in, c_out, size):
-        return nn.Sequential(nn.Conv2d(c_in, c_out, size), nn.BatchNorm2d(c_out), nn.ELU(), nn.MaxPool2d((1, 3)))
-
-    later = (stage(*pair, (1, 10)) for pair in pairwise((25, 50, 100, 200)))
-    return nn.Sequential(nn.Conv2d(1, 25, (1, 10)), stage(25, 25, (22, 1)), *later, nn.Flatten(), nn.Linear(1400, 4))
+def llama(width=576, words=32000):
+    """A small Llama (Touvron et al., 2023) with grouped queries scores the next token at each position."""
+    blocks = repeated(12, lambda _: LlamaBlock(width, 1024))
+    return nn.Sequential(nn.Embedding(words, width), blocks, nn.RMSNorm(width, 1e-5), nn.Linear(width, words, False))
 
 
-class FeatureTransformer(nn.Module):
-    def __init__(self, columns=54, width=192):
+class Translator(nn.Module):
+    """The base Transformer (Vaswani et al., 2017) scores a translation given its source."""
+
+    def __init__(self, length=48):
         super().__init__()
-        self.scale, self.shift = (nn.Parameter(torch.randn(columns, width)) for _ in range(2))
-        self.encoder, self.head = encoder(width, 8, 4), nn.Linear(width, 7)
-
-    def forward(self, rows):
-        return self.head(self.encoder(rows[..., None] * self.scale + self.shift)[:, 0])
-
-
-class CrossNetwork(nn.Module):
-    def __init__(self, fields=22, width=40):
-        super().__init__()
-        self.tables = repeated(fields, lambda i: nn.Embedding(1000 * (1 + i * i), width))
-        self.crosses = repeated(4, lambda _: mlp(fields * width, 256, fields * width, activation=nn.Identity))
-        self.deep = mlp(fields * width, 1024, 512, 256, 1, activation=nn.ReLU)
+        self.words, self.transformer = nn.Embedding(37000, 512), nn.Transformer(batch_first=True)
+        self.places = nn.Parameter(torch.randn(length, 512))
+        self.future = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(length))
 
     def forward(self, ids):
-        x = first = torch.cat([table(ids[:, field]) for field, table in enumerate(self.tables)], 1)
-        for cross in self.crosses:
-            x = first * cross(x) + x
-        return self.deep(x).sigmoid()
+        source, target = (part * 512**0.5 + self.places for part in self.words(ids).chunk(2, 1))
+        return F.linear(self.transformer(source, target, tgt_mask=self.future, tgt_is_causal=True), self.words.weight)
 
 
-class XVector(nn.Module):
+class Yolo(nn.Module):
+    """YOLOv3 (Redmon and Farhadi, 2018) predicts boxes and their classes at three scales."""
+
     def __init__(self):
         super().__init__()
-        layers = (80, 512, 5, 1), (512, 512, 3, 2), (512, 512, 3, 3), (512, 512, 1, 1), (512, 1500, 1, 1)
-        self.frames = nn.Sequential(*(conv(1, *sizes, dilation=gap) for *sizes, gap in layers))
-        self.attend = nn.Sequential(nn.Conv1d(1500, 128, 1), nn.Tanh(), nn.Conv1d(128, 1500, 1), nn.Softmax(2))
-        self.speaker = mlp(3000, 512, 512, 5994, activation=nn.ReLU)
+        layer = partial(conv, 2, activation=partial(nn.LeakyReLU, 0.1))
 
-    def forward(self, mels):
-        x = self.frames(mels)
-        weights = self.attend(x)
-        mean = (weights * x).sum(2)
-        return self.speaker(torch.cat([mean, ((weights * x * x).sum(2) - mean**2).clamp(1e-4).sqrt()], 1))
+        def stage(c, depth):
+            blocks = repeated(depth, lambda _: Residual(layer(c, c // 2, 1), layer(c // 2, c)))
+            return nn.Sequential(layer(c // 2, c, 3, 2), blocks)
+
+        def scale(c_in, c):
+            neck = layer(c_in, c, 1), repeated(2, lambda _: nn.Sequential(layer(c, 2 * c), layer(2 * c, c, 1)))
+            return nn.Sequential(*neck), nn.Sequential(layer(c, 2 * c), nn.Conv2d(2 * c, 255, 1))
+
+        self.fine = nn.Sequential(layer(3, 32), stage(64, 1), stage(128, 2), stage(256, 8))
+        self.middle, self.coarse = stage(512, 8), stage(1024, 4)
+        necks, heads = zip(scale(1024, 512), scale(768, 256), scale(384, 128), strict=True)
+        self.necks, self.heads = nn.ModuleList(necks), nn.ModuleList(heads)
+        self.ups = nn.ModuleList(nn.Sequential(layer(c, c // 2, 1), nn.Upsample(scale_factor=2)) for c in (512, 256))
+
+    def forward(self, images):
+        middle = self.middle(fine := self.fine(images))
+        scales = [self.necks[0](self.coarse(middle))]
+        for up, neck, skip in zip(self.ups, self.necks[1:], (middle, fine), strict=True):
+            scales.append(neck(torch.cat([up(scales[-1]), skip], 1)))
+        return torch.cat([head(x).flatten(2) for head, x in zip(self.heads, scales, strict=True)], 2)
 
 
-class ConvTasNet(nn.Module):
-    def __init__(self, basis=512, width=128, inner=384):
+def volume_unet():
+    """The 3D nnU-Net (Isensee et al., 2021) labels the organs in a patch of a CT scan."""
+    layer = partial(conv, 3, norm="InstanceNorm", activation=nn.LeakyReLU)
+
+    def level(c, below, *deeper):
+        inner = layer(c, below, 3, 2), layer(below, below), level(below, *deeper) if deeper else nn.Identity()
+        branch = nn.Sequential(*inner, nn.ConvTranspose3d(below, c, 2, 2))
+        return nn.Sequential(Concat(branch, nn.Identity()), layer(2 * c, c), layer(c, c))
+
+    return nn.Sequential(layer(1, 32), layer(32, 32), level(32, 64, 128, 256, 320), nn.Conv3d(32, 14, 1))
+
+
+def esrgan():
+    """The six-block generator of Real-ESRGAN (Wang et al., 2021) enlarges an image four times."""
+    plain, leaky = partial(nn.Conv2d, kernel_size=3, padding=1), nn.LeakyReLU(0.2)
+
+    def dense(_):
+        grow = (Concat(nn.Identity(), nn.Sequential(plain(c, 32), leaky)) for c in (64, 96, 128, 160))
+        return Residual(*grow, plain(192, 64), scale=0.2)
+
+    trunk = Residual(repeated(6, lambda _: Residual(repeated(3, dense), scale=0.2)), plain(64, 64))
+    ups = repeated(2, lambda _: nn.Sequential(nn.Upsample(scale_factor=2), plain(64, 64), leaky))
+    return nn.Sequential(plain(3, 64), trunk, ups, plain(64, 64), leaky, plain(64, 3))
+
+
+class DiffusionTransformer(nn.Module):
+    """DiT-S/2 (Peebles and Xie, 2023) predicts the noise in a latent image at a given time step."""
+
+    def __init__(self, width=384, depth=12):
         super().__init__()
+        self.patches, self.places = nn.Conv2d(4, width, 2, 2), nn.Parameter(torch.randn(256, width))
+        self.step, self.condition = nn.Buffer(torch.randn(1, 1, 256)), mlp(256, width, width, activation=nn.SiLU)
+        self.norm, self.head = nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, 32)
+        self.modulations = repeated(2 * depth, lambda _: nn.Linear(width, 3 * width))
+        pairs = ((SelfAttention(width), mlp(width, 4 * width, width, activation=nn.GELU)) for _ in range(depth))
+        self.branches = nn.ModuleList(branch for pair in pairs for branch in pair)
 
-        def block(index):
-            gap = 2 ** (index % 6)
-            widen, spread = nn.Conv1d(width, inner, 1), nn.Conv1d(inner, inner, 3, 1, gap, gap, inner)
-            steps = (step for layer in (widen, spread) for step in (layer, nn.PReLU(), nn.GroupNorm(1, inner)))
-            return Residual(*steps, nn.Conv1d(inner, width, 1))
-
-        self.encode, self.decode = nn.Conv1d(1, basis, 32, 16), nn.ConvTranspose1d(basis, 1, 32, 16)
-        self.masks = nn.Sequential(nn.Conv1d(basis, width, 1), repeated(12, block), nn.Conv1d(width, 2 * basis, 1))
-
-    def forward(self, mixture):
-        x = self.encode(mixture).relu()
-        return self.decode((self.masks(x).sigmoid().unflatten(1, (2, -1)) * x[:, None]).flatten(0, 1))
+    def forward(self, latents):
+        x = self.patches(latents).flatten(2).mT + self.places
+        condition = F.silu(self.condition(self.step.repeat(len(x), 1, 1)))
+        for modulation, branch in zip(self.modulations, self.branches, strict=True):
+            shift, scale, gate = modulation(condition).chunk(3, -1)
+            x = x + gate * branch(self.norm(x) * (1 + scale) + shift)
+        return F.pixel_shuffle(self.head(self.norm(x)).mT.unflatten(2, (16, 16)), 2)
 
 
-class Crnn(nn.Module):
+class Average(nn.Sequential):
+    def forward(self, x):
+        first, *others = (branch(x) for branch in self)
+        return sum(others, first) / len(self)
+
+
+def hifi_gan():
+    """The V1 generator of HiFi-GAN (Kong et al., 2020) turns mel frames into a waveform."""
+
+    def unit(width, size, gap):
+        wide, narrow = (nn.Conv1d(width, width, size, 1, d * (size // 2), d) for d in (gap, 1))
+        return Residual(nn.LeakyReLU(0.1), wide, nn.LeakyReLU(0.1), narrow)
+
+    def stage(width, rate):
+        branches = (nn.Sequential(*(unit(width, size, gap) for gap in (1, 3, 5))) for size in (3, 7, 11))
+        up = nn.ConvTranspose1d(2 * width, width, 2 * rate, rate, rate // 2)
+        return nn.Sequential(nn.LeakyReLU(0.1), up, Average(*branches))
+
+    stages = map(stage, (256, 128, 64, 32), (8, 8, 2, 2))
+    return nn.Sequential(nn.Conv1d(80, 512, 7, 1, 3), *stages, nn.LeakyReLU(), nn.Conv1d(32, 1, 7, 1, 3), nn.Tanh())
+
+
+class PatchForecaster(nn.Module):
+    """PatchTST (Nie et al., 2023), with layer norms, forecasts each series from patches of its own past."""
+
+    def __init__(self, width=128, patches=41):
+        super().__init__()
+        self.embed, self.places = nn.Linear(16, width), nn.Parameter(torch.randn(patches, width))
+        self.encoder = repeated(3, lambda _: nn.TransformerEncoderLayer(width, 16, 256, 0.2, "gelu", batch_first=True))
+        self.head = nn.Linear(patches * width, 96)
+
+    def forward(self, series):
+        mean, spread = series.mean(-1, keepdim=True), series.std(-1, keepdim=True) + 1e-5
+        patches = ((series - mean) / spread).flatten(0, 1).unfold(1, 16, 8)
+        forecast = self.head(self.encoder(self.embed(patches) + self.places).flatten(1))
+        return forecast.unflatten(0, series.shape[:2]) * spread + mean
+
+
+class RadianceField(nn.Module):
+    """NeRF (Mildenhall et al., 2020) renders each ray's colour from samples along it."""
+
+    def __init__(self, width=256, samples=192):
+        super().__init__()
+        self.depths, self.octaves = nn.Buffer(torch.linspace(2, 6, samples)), nn.Buffer(2.0 ** torch.arange(10))
+        self.early, self.late = mlp(63, *[width] * 5), mlp(width + 63, *[width] * 3)
+        self.density, self.features, self.colour = mlp(width, 1), mlp(width, width), mlp(width + 27, 128, 3)
+
+    def encode(self, x, octaves):
+        angles = (x[..., None] * self.octaves[:octaves]).flatten(-2)
+        return torch.cat([x, angles.sin(), angles.cos()], -1)
+
+    def forward(self, rays):
+        origins, directions = rays[:, None].chunk(2, -1)
+        points = self.encode(origins + directions * self.depths[:, None], 10)
+        x = self.late(torch.cat([self.early(points).relu(), points], -1)).relu()
+        views = self.encode(directions, 4).expand(-1, len(self.depths), -1)
+        colours = self.colour(torch.cat([self.features(x), views], -1)).sigmoid()
+        thickness = self.density(x).relu() * (4 / len(self.depths))
+        return ((thickness - thickness.cumsum(1)).exp() * (1 - (-thickness).exp()) * colours).sum(1)
+
+
+class SpyNet(nn.Module):
+    """SPyNet (Ranjan and Black, 2017) refines optical flow from coarse to fine by warping one frame to the other."""
+
     def __init__(self):
         super().__init__()
-        stages = zip(pairwise((1, 64, 128, 256, 256, 512)), (2, 2, 1, 1, 1), strict=True)
-        self.image = nn.Sequential(*(nn.Sequential(conv(2, *pair), nn.MaxPool2d((2, s))) for pair, s in stages))
-        self.context, self.letters = nn.LSTM(512, 256, 2, bidirectional=True), nn.Linear(512, 96)
-
-    def forward(self, lines):
-        return self.letters(self.context(self.image(lines).squeeze(2).permute(2, 0, 1))[0]).log_softmax(-1)
-
-
-class StereoNet(nn.Module):
-    def __init__(self, shifts=24):
-        super().__init__()
-        blocks = repeated(4, lambda _: Residual(conv(2, 32, 32), conv(2, 32, 32)))
-        self.features = nn.Sequential(conv(2, 3, 32, 5, 2), conv(2, 32, 32, 5, 2), blocks)
-        self.filter = nn.Sequential(repeated(4, lambda _: conv(3, 32, 32)), nn.Conv3d(32, 1, 3, 1, 1))
-        self.register_buffer("shifts", torch.arange(float(shifts))[:, None, None])
+        widths = list(pairwise((8, 32, 64, 32, 16, 2)))
+        levels = ([layer for a, b in widths for layer in (nn.Conv2d(a, b, 7, 1, 3), nn.ReLU())] for _ in range(5))
+        self.levels = nn.ModuleList(nn.Sequential(*layers[:-1]) for layers in levels)
 
     def forward(self, pair):
-        left, right = map(self.features, pair.chunk(2, 1))
-        costs = torch.stack([left - right.roll(shift, -1) for shift in range(len(self.shifts))], 2)
-        disparity = (self.filter(costs).squeeze(1).softmax(1) * self.shifts).sum(1, keepdim=True)
-        return F.interpolate(disparity, scale_factor=4, mode="bilinear")
+        flow = torch.zeros_like(pair[:, :2, ::32, ::32])
+        for level, factor in zip(self.levels, (16, 8, 4, 2, 1), strict=True):
+            first, second = F.avg_pool2d(pair, factor).chunk(2, 1)
+            flow = F.interpolate(flow, scale_factor=2, mode="bilinear")
+            ys, xs = (torch.linspace(-1, 1, side, device=pair.device) for side in flow.shape[2:])
+            grid = torch.stack([xs + flow[:, 0], ys[:, None] + flow[:, 1]], -1)
+            flow = flow + level(torch.cat([first, F.grid_sample(second, grid, align_corners=True), flow], 1))
+        return flow
 
 
-def hourglass(width=256):
-    def block():
-        return Residual(conv(2, width, width // 2, 1), conv(2, width // 2, width // 2), conv(2, width // 2, width, 1))
+class DynamicGraph(nn.Module):
+    """DGCNN (Wang et al., 2019) labels each point of a cloud by convolving over its nearest neighbours."""
 
-    def level(depth):
-        inner = level(depth - 1) if depth else block()
-        return Residual(nn.MaxPool2d(2), block(), inner, block(), nn.Upsample(scale_factor=2))
-
-    stem = conv(2, 3, 64, 7, 2), nn.MaxPool2d(2), conv(2, 64, width, 1)
-    return nn.Sequential(*stem, repeated(2, lambda _: nn.Sequential(level(3), block())), nn.Conv2d(width, 17, 1))
-
-
-class DivisiveNorm(nn.Conv2d):
-    def __init__(self, width):
-        super().__init__(width, width, 1)
-
-    def forward(self, x):
-        return x * F.conv2d(x * x, self.weight.abs(), self.bias.abs()).rsqrt()
-
-
-def image_codec(width=160, code=224):
-    widths = 3, width, width, width, code
-    down = [layer for a, b in pairwise(widths) for layer in (nn.Conv2d(a, b, 5, 2, 2), DivisiveNorm(b))]
-    up = [layer for a, b in pairwise(widths[::-1]) for layer in (nn.ConvTranspose2d(a, b, 5, 2, 2, 1), DivisiveNorm(b))]
-    return nn.Sequential(*down[:-1], *up[:-1])
-
-
-class DiffusionPolicy(nn.Module):
-    def __init__(self, widths=(7, 256, 512, 1024, 1024, 512, 256)):
-        super().__init__()
-
-        def block(c_in, c_out):
-            return nn.Sequential(nn.Conv1d(c_in, c_out, 5, 1, 2), nn.GroupNorm(8, c_out), nn.Mish())
-
-        self.condition, self.actions = mlp(7, 512, 384, activation=nn.Mish), nn.Conv1d(widths[-1], 7, 1)
-        layers = ((block(a, b), nn.Linear(384, 2 * b), block(b, b), nn.Conv1d(a, b, 1)) for a, b in pairwise(widths))
-        self.layers = nn.ModuleList(map(nn.ModuleList, layers))
-
-    def forward(self, x):
-        condition = self.condition(x[..., 0])
-        for first, film, second, skip in self.layers:
-            scale, shift = film(condition)[..., None].chunk(2, 1)
-            x = second(first(x) * scale + shift) + skip(x)
-        return self.actions(x)
-
-
-class JointGraph(nn.Module):
-    def __init__(self, c_in, c_out):
-        super().__init__()
-        self.mix, self.edges = nn.Conv2d(c_in, 3 * c_out, 1), nn.Parameter(torch.rand(3, 25, 25) / 25)
-
-    def forward(self, x):
-        return torch.einsum("nkctv,kvw->nctw", self.mix(x).unflatten(1, (3, -1)), self.edges).contiguous()
-
-
-def skeleton_gcn():
-    def block(c_in, c_out):
-        in_time = nn.Conv2d(c_out, c_out, (9, 1), (1 + (3 < c_in < c_out), 1), (4, 0))
-        layers = JointGraph(c_in, c_out), nn.BatchNorm2d(c_out), nn.ReLU(), in_time, nn.BatchNorm2d(c_out), nn.ReLU()
-        return (Residual if c_in == c_out else nn.Sequential)(*layers)
-
-    blocks = (block(*pair) for pair in pairwise((3, 64, 64, 64, 128, 128, 256, 256)))
-    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 60))
-
-
-class PointPillars(nn.Module):
-    def __init__(self, pillars=9000, side=320):
-        super().__init__()
-        self.side, self.points, self.head = side, mlp(9, 64, 64, activation=nn.ReLU), nn.Conv2d(384, 72, 1)
-        self.register_buffer("cells", torch.randperm(side * side)[:pillars])
-        widths = 64, 64, 128, 256
-        stages = (nn.Sequential(conv(2, a, b, 3, 2), conv(2, b, b), conv(2, b, b)) for a, b in pairwise(widths))
-        self.stages = nn.ModuleList(stages)
-        self.ups = repeated(3, lambda i: nn.ConvTranspose2d(widths[i + 1], 128, 2**i, 2**i))
-
-    def forward(self, pillars):
-        features = self.points(pillars).amax(2)
-        canvas = features.new_zeros(len(features), self.side**2, 64).index_copy_(1, self.cells, features)
-        x, scales = canvas.mT.unflatten(2, (self.side, -1)), []
-        for stage, up in zip(self.stages, self.ups, strict=True):
-            scales.append(up(x := stage(x)).relu())
-        return self.head(torch.cat(scales, 1))
-
-
-class LateInteraction(nn.Module):
-    def __init__(self, width=384):
-        super().__init__()
-        self.encode = nn.Sequential(nn.Embedding(30522, width), encoder(width, 12, 6), nn.Linear(width, 96))
-
-    def forward(self, ids):
-        queries, passages = (F.normalize(self.encode(part), dim=-1) for part in (ids[:, :32], ids[:, 32:]))
-        return torch.einsum("aqd,bpd->abqp", queries, passages).amax(-1).sum(-1).log_softmax(-1)
-
-
-def fast_speech(width=256):
-    def block(_):
-        local = nn.Conv1d(width, 1024, 9, 1, 4), nn.ReLU(), nn.Conv1d(1024, width, 1)
-        attention = Residual(Attention(width, 2)), nn.LayerNorm(width)
-        return nn.Sequential(*attention, Residual(Swap(), *local, Swap()), nn.LayerNorm(width))
-
-    frames = Swap(), nn.Upsample(scale_factor=6), Swap()
-    return nn.Sequential(nn.Embedding(1000, width), repeated(4, block), *frames, repeated(4, block), mlp(width, 80))
-
-
-def style_transfer():
-    def layer(c_in, c_out, size=3, stride=1):
-        convolution = nn.Conv2d(c_in, c_out, size, stride, size // 2, padding_mode="reflect")
-        return nn.Sequential(convolution, nn.InstanceNorm2d(c_out, affine=True), nn.ReLU())
-
-    down = layer(3, 32, 9), layer(32, 64, 3, 2), layer(64, 128, 3, 2)
-    up = (nn.Sequential(nn.Upsample(scale_factor=2), layer(c, c // 2)) for c in (128, 64))
-    blocks = repeated(5, lambda _: Residual(layer(128, 128), layer(128, 128)))
-    return nn.Sequential(*down, blocks, *up, nn.Conv2d(32, 3, 9, 1, 4))
-
-
-class SiameseTracker(nn.Module):
     def __init__(self):
         super().__init__()
-        stages = (nn.Sequential(conv(2, a, b, 3, 2), conv(2, b, b)) for a, b in pairwise((3, 48, 96, 192)))
-        self.features = nn.Sequential(*stages, conv(2, 192, 256, 3, dilation=2))
-        self.head = nn.Sequential(conv(2, 256, 256), conv(2, 256, 256), nn.Conv2d(256, 30, 1))
+        self.edges = nn.ModuleList(nn.Sequential(conv(2, 2 * c, 64, 1), conv(2, 64, 64, 1)) for c in (3, 64, 64))
+        self.summary = conv(1, 192, 1024, 1)
+        self.head = nn.Sequential(conv(1, 1216, 512, 1), conv(1, 512, 256, 1), nn.Conv1d(256, 13, 1))
 
-    def forward(self, frames):
-        scene, target = self.features(frames), self.features(frames[..., :127, :127])[..., 4:11, 4:11]
-        filters = target.flatten(0, 1)[:, None]
-        matches = F.conv2d(scene.flatten(0, 1)[None], filters, groups=len(filters))
-        return self.head(matches[0].unflatten(0, (len(frames), -1)))
+    def forward(self, x):
+        stages = []
+        for edges in self.edges:
+            nearest = (2 * x.mT @ x - x.square().sum(1, keepdim=True)).topk(20).indices
+            neighbours = x.gather(2, nearest.flatten(1)[:, None].expand(-1, x.shape[1], -1)).unflatten(2, (-1, 20))
+            centres = x[..., None].expand_as(neighbours)
+            stages.append(x := edges(torch.cat([neighbours - centres, centres], 1)).amax(-1))
+        local = torch.cat(stages, 1)
+        overall = self.summary(local).amax(2, keepdim=True).expand(-1, -1, local.shape[2])
+        return self.head(torch.cat([local, overall], 1))
+
+
+def alpha_go(width=256):
+    """AlphaGo Zero (Silver et al., 2017) gives a Go position's move probabilities and value."""
+    blocks = (Residual(conv(2, width, width), conv(2, width, width, activation=nn.Identity)) for _ in range(19))
+    policy = nn.Sequential(conv(2, width, 2, 1), nn.Flatten(), nn.Linear(722, 362), nn.LogSoftmax(1))
+    value = nn.Sequential(conv(2, width, 1, 1), nn.Flatten(), mlp(361, 256, 1), nn.Tanh())
+    return nn.Sequential(conv(2, 17, width), *(nn.Sequential(b, nn.ReLU()) for b in blocks), Concat(policy, value))
+
+
+def c3d():
+    """C3D (Tran et al., 2015), with batch norms, recognises the action in a clip of sixteen frames."""
+    early = conv(3, 3, 64), nn.MaxPool3d((1, 2, 2)), conv(3, 64, 128)
+    late = (nn.Sequential(nn.MaxPool3d(2), conv(3, a, b), conv(3, b, b)) for a, b in pairwise((128, 256, 512, 512)))
+    return nn.Sequential(*early, *late, nn.MaxPool3d(2, padding=(0, 1, 1)), nn.Flatten(), mlp(8192, 4096, 4096, 101))
+
+
+class MeshGraphNet(nn.Module):
+    """MeshGraphNets (Pfaff et al., 2021) steps a fluid forward by passing messages along the edges of a mesh."""
+
+    def __init__(self, nodes=1900, width=128, depth=15):
+        super().__init__()
+
+        def update(c_in):
+            return nn.Sequential(mlp(c_in, width, width, width), nn.LayerNorm(width))
+
+        self.receivers = nn.Buffer(torch.arange(nodes).repeat_interleave(6))
+        self.senders = nn.Buffer((self.receivers + torch.tensor([-39, -38, -1, 1, 38, 39]).repeat(nodes)) % nodes)
+        self.nodes, self.edges, self.head = update(11), update(3), mlp(width, width, width, 3)
+        self.steps = repeated(depth, lambda _: nn.ModuleList([update(3 * width), update(2 * width)]))
+
+    def ends(self, x):
+        return x.index_select(1, self.senders), x.index_select(1, self.receivers)
+
+    def forward(self, state):
+        offsets = torch.sub(*self.ends(state[..., :2]))
+        x, edges = self.nodes(state), self.edges(torch.cat([offsets, offsets.norm(dim=-1, keepdim=True)], -1))
+        for on_edges, on_nodes in self.steps:
+            edges = edges + on_edges(torch.cat([edges, *self.ends(x)], -1))
+            x = x + on_nodes(torch.cat([x, torch.zeros_like(x).index_add_(1, self.receivers, edges)], -1))
+        return self.head(x)
+
+
+class NextItem(nn.Module):
+    """SASRec (Kang and McAuley, 2018) scores every item as the next in a user's history."""
+
+    def __init__(self, width=128):
+        super().__init__()
+        self.items, self.places = nn.Embedding(26745, width), nn.Parameter(torch.randn(200, width))
+        branches = (b for _ in range(2) for b in (SelfAttention(width, causal=True), mlp(width, width, width)))
+        self.encoder = nn.Sequential(*(Residual(nn.LayerNorm(width), b, nn.Dropout(0.2)) for b in branches))
+
+    def forward(self, ids):
+        return F.linear(self.encoder(self.items(ids) + self.places)[:, -1], self.items.weight)
+
+
+class NoiseSuppressor(nn.Module):
+    """NSNet2 (Braun and Tashev, 2020) masks the noise in a spectrogram of speech."""
+
+    def __init__(self):
+        super().__init__()
+        self.window, self.embed = nn.Buffer(torch.hann_window(512).sqrt()), nn.Linear(257, 400)
+        self.memory, self.gains = nn.GRU(400, 400, 2, batch_first=True), mlp(400, 600, 600, 257)
+
+    def forward(self, audio):
+        magnitudes = torch.stft(audio, 512, 256, window=self.window, return_complex=True).abs().mT
+        return magnitudes * self.gains(self.memory(self.embed((magnitudes + 1e-6).log()).relu())[0]).sigmoid()
+
+
+def deeplab():
+    """DeepLabv3 (Chen et al., 2017) on MobileNetV2, without its image pooling, labels each pixel of a scene."""
+    layer = partial(conv, 2, activation=nn.ReLU6)
+
+    def block(c_in, c_out, stride, gap):
+        wide = layer(c_in, 6 * c_in, 1), layer(6 * c_in, 6 * c_in, 3, stride, gap, groups=6 * c_in)
+        return (Residual if c_in == c_out else nn.Sequential)(*wide, layer(6 * c_in, c_out, 1, activation=nn.Identity))
+
+    stem = layer(3, 32, 3, 2), layer(32, 32, groups=32), layer(32, 16, 1, activation=nn.Identity)
+    widths = 16, 24, 24, 32, 32, 32, 64, 64, 64, 64, 96, 96, 96, 160, 160, 160, 320
+    blocks = (block(a, b, 2 if a < b <= 64 else 1, 2 if a == 160 else 1) for a, b in pairwise(widths))
+    pyramid = Concat(conv(2, 320, 256, 1), *(conv(2, 320, 256, gap=gap) for gap in (6, 12, 18)))
+    head = conv(2, 1024, 256, 1), nn.Conv2d(256, 21, 1), nn.Upsample(scale_factor=16, mode="bilinear")
+    return nn.Sequential(*stem, *blocks, pyramid, *head)
+
+
+def ecg_net():
+    """The residual network of Ribeiro et al. (2020) finds six abnormalities in a twelve-lead electrocardiogram."""
+
+    def block(c_in, c_out):
+        layers = conv(1, c_in, c_out, 17), nn.Dropout(0.2), nn.Conv1d(c_out, c_out, 17, 4, 8, bias=False)
+        shortcut = nn.Sequential(nn.MaxPool1d(4), nn.Conv1d(c_in, c_out, 1, bias=False))
+        return nn.Sequential(Residual(*layers, shortcut=shortcut), nn.BatchNorm1d(c_out), nn.ReLU(), nn.Dropout(0.2))
+
+    blocks = (block(*pair) for pair in pairwise((64, 128, 196, 256, 320)))
+    return nn.Sequential(conv(1, 12, 64, 17), *blocks, nn.Flatten(), nn.Linear(5120, 6), nn.Sigmoid())
+
+
+def inpainter():
+    """The completion network of Iizuka et al. (2017) fills the masked part of an image."""
+    down = (nn.Sequential(conv(2, c, 2 * c, 3, 2), conv(2, 2 * c, 2 * c)) for c in (64, 128))
+    dilated = (conv(2, 256, 256, gap=gap) for gap in (1, 2, 4, 8, 16, 1, 1))
+    first, second = ((nn.ConvTranspose2d(2 * c, c, 4, 2, 1), nn.BatchNorm2d(c), nn.ReLU()) for c in (128, 64))
+    up = *first, conv(2, 128, 128), *second, conv(2, 64, 32)
+    return nn.Sequential(conv(2, 4, 64, 5), *down, *dilated, *up, nn.Conv2d(32, 3, 3, 1, 1), nn.Sigmoid())
 
 
 def ids(*shape):
@@ -357,24 +404,24 @@ def ids(*shape):
 
 # Each field's network, its input, its layout, and its precisions in inference and in training.
 NETWORKS = {
-    "protein structure": (Pairformer, (1, 200, 21), "nchw", "bf16", "amp-bf16"),
-    "molecular energy": (SchNet, (48, 29, 13), "nchw", "fp32", "fp32"),
-    "genomics": (basenji, (4, 4, 32768), "nchw", "fp16", "amp-bf16"),
-    "weather": (FourCastNet, (2, 20, 360, 720), "nchw", "fp32", "amp-bf16"),
-    "brain signals": (deep_conv_net, (64, 1, 22, 1000), "nchw", "fp32", "fp32"),
-    "tables": (FeatureTransformer, (512, 54), "nchw", "fp16", "fp32"),
-    "click prediction": (CrossNetwork, ids(4096, 22), "nchw", "fp16", "tf32"),
-    "speaker recognition": (XVector, (32, 80, 300), "nchw", "fp32", "amp-fp16"),
-    "source separation": (ConvTasNet, (4, 1, 32000), "nchw", "fp32", "fp32"),
-    "handwriting": (Crnn, (32, 1, 32, 256), "nchw", "fp16", "fp32"),
-    "stereo depth": (StereoNet, (2, 6, 256, 512), "nchw", "fp16", "amp-bf16"),
-    "human pose": (hourglass, (8, 3, 256, 256), "nhwc", "fp16", "amp-bf16"),
-    "image compression": (image_codec, (4, 3, 512, 384), "nchw", "fp32", "fp32"),
-    "robot control": (DiffusionPolicy, (64, 7, 16), "nchw", "bf16", "fp32"),
-    "skeleton actions": (skeleton_gcn, (16, 3, 150, 25), "nchw", "fp32", "amp-fp16"),
-    "lidar detection": (PointPillars, (2, 9000, 32, 9), "nhwc", "fp16", "amp-fp16"),
-    "retrieval": (LateInteraction, ids(32, 212), "nchw", "bf16", "amp-bf16"),
-    "speech synthesis": (fast_speech, ids(8, 110), "nchw", "fp16", "fp32"),
-    "style transfer": (style_transfer, (4, 3, 256, 256), "nchw", "fp32", "amp-fp16"),
-    "tracking": (SiameseTracker, (8, 3, 255, 255), "nhwc", "fp16", "fp32"),
+    "speech recognition": (conformer, (8, 1, 1000, 80), "nchw", "fp16", "amp-bf16"),
+    "language modelling": (llama, ids(2, 1024), "nchw", "bf16", "amp-bf16"),
+    "translation": (Translator, ids(32, 96), "nchw", "fp16", "amp-fp16"),
+    "object detection": (Yolo, (8, 3, 416, 416), "nhwc", "fp16", "amp-fp16"),
+    "medical volumes": (volume_unet, (1, 1, 80, 96, 96), "nchw", "fp16", "amp-fp16"),
+    "super-resolution": (esrgan, (4, 3, 64, 64), "nchw", "fp16", "fp32"),
+    "image generation": (DiffusionTransformer, (16, 4, 32, 32), "nchw", "bf16", "amp-bf16"),
+    "vocoding": (hifi_gan, (8, 80, 32), "nchw", "fp32", "fp32"),
+    "forecasting": (PatchForecaster, (32, 21, 336), "nchw", "fp32", "fp32"),
+    "view synthesis": (RadianceField, (1024, 6), "nchw", "fp16", "tf32"),
+    "optical flow": (SpyNet, (2, 6, 256, 448), "nchw", "fp32", "fp32"),
+    "point clouds": (DynamicGraph, (8, 3, 2048), "nchw", "fp32", "fp32"),
+    "board games": (alpha_go, (64, 17, 19, 19), "nhwc", "fp16", "amp-bf16"),
+    "video actions": (c3d, (4, 3, 16, 112, 112), "nchw", "fp16", "amp-bf16"),
+    "fluid simulation": (MeshGraphNet, (2, 1900, 11), "nchw", "fp32", "fp32"),
+    "recommendation": (NextItem, ids(256, 200), "nchw", "fp32", "amp-bf16"),
+    "speech enhancement": (NoiseSuppressor, (16, 48000), "nchw", "fp32", "fp32"),
+    "scene parsing": (deeplab, (4, 3, 512, 512), "nhwc", "bf16", "amp-bf16"),
+    "cardiology": (ecg_net, (32, 12, 4096), "nchw", "fp32", "fp32"),
+    "inpainting": (inpainter, (8, 4, 256, 256), "nchw", "fp16", "amp-fp16"),
 }
