@@ -36,13 +36,18 @@ def read_tensors(op: Op) -> tuple[TensorSpec, ...]:
     return () if op.base_name in _SHAPE_ONLY else op.inputs[op.base_name == "copy" :]
 
 
+def variant_of(base_name: str) -> int:
+    """Return an operator's name as a number that no new operator will shift."""
+    return zlib.crc32(base_name.encode()) % 65521
+
+
 def describe(op: Op) -> Row:
     """Return an operator's features: those that all operators have, and those of its kind's formula."""
     output, inputs = op.outputs[0], read_tensors(op)
     out_bytes = sum(tensor.nbytes for tensor in op.outputs)
     in_bytes = sum(tensor.nbytes for tensor in inputs)
     row: Row = {
-        "variant": zlib.crc32(op.base_name.encode()) % 65521,  # A name as a number that no new operator will shift.
+        "variant": variant_of(op.base_name),
         "item_bytes": output.item_bytes,
         "bfloat16": output.dtype == "bfloat16",
         "tf32": op.tf32,

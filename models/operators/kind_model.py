@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...datasets.schema import Gpu
 from ...features.hardware import Floats
 from ...features.kernels import Kernel
+from ...features.large_batches import with_smaller_batches
 from ...features.table import Columns, own_features
 from ..nn import layers
 from . import kernel_net
@@ -112,6 +113,7 @@ class KindModel:
         return self.heuristic.with_answers(columns) if self.heuristic else columns
 
     def _predict(self, columns: Columns, gpu: Gpu) -> Estimates:
+        columns, copies = with_smaller_batches(columns, gpu)
         table = self._tables.get(gpu) or self._tables.setdefault(gpu, KernelTable(self.kernels, gpu))
         features = matrix(columns, self.features)
         hidden = layers.trunk(self.net, layers.encode(self.net, "op", features))
@@ -133,7 +135,9 @@ class KindModel:
         ratio = np.expm1(self.workspace.inplace_predict(inputs[::count])) if self.workspace else 0
         us, workspace_bytes = np.exp(mean) * columns["estimate_us"], np.maximum(ratio, 0) * columns["moved_bytes"]
         outside = self._outside(columns, features)
-        return Estimates(us, uncertainty, candidates[:, 0], outside, workspace_bytes, np.zeros(len(us)))
+        return Estimates(
+            copies * us, uncertainty, candidates[:, 0], outside, copies * workspace_bytes, np.zeros(len(us))
+        )
 
     def _candidates(self, table: KernelTable, columns: Columns, hidden: Floats) -> tuple[NDArray[np.intp], Floats]:
         if not table.has_choice:
