@@ -20,13 +20,14 @@ _UNIFORM_STEPS = 64
 def best_widths(space: PruningSpace, budget_ms: float) -> Widths:
     """Return the best widths found that keep the budget or, if none does, the fastest."""
     uniform = _uniform_plans(space)
-    best = _first_that_fits(space, uniform, budget_ms) or _fastest(space, uniform)
+    start = best = _first_that_fits(space, uniform, budget_ms) or _fastest(space, uniform)
     if best == space.unpruned or not space.predict(best).fits(budget_ms):
         return best
     for _ in range(_ROUNDS):
         found = (_first_that_fits(space, _plans_near(space, best, reach), budget_ms) for reach in _REACHES)
         best = max([best, *filter(None, found)], key=space.importance)
-    return _filled_up(space, best, budget_ms)
+    # The knapsacks may end where no single width can grow, while one of the start's still can.
+    return max((_filled_up(space, widths, budget_ms) for widths in dict.fromkeys((best, start))), key=space.importance)
 
 
 def _first_that_fits(space: PruningSpace, plans: Sequence[Widths], budget_ms: float) -> Widths | None:

@@ -123,5 +123,5 @@ def test_a_guess_says_that_it_counted_arithmetic():
 
 def test_a_wide_interval_names_the_least_certain_operator():
     network = nn.Sequential(nn.ReLU(), nn.Conv2d(512, 512, 31, padding=15, groups=512))  # The filter exceeds the image.
-    found = predictor_for("h200").predict(network, (1, 512, 4, 4), precision="bf16", layout="nhwc")
+    found = predictor_for("h200").predict(network, (1, 512, 2, 2), precision="bf16", layout="nhwc")
     assert [notice.subject for notice in found.notices if notice.code == "wide_interval"] == ["convolution"]
