@@ -11,16 +11,16 @@ import numpy as np
 
 from ..datasets.schema import Gpu
 from ..graph.op import Op
-from . import hardware
 from .access import Row
-from .hardware import Floats
+from .hardware import MAX_BLOCK_THREADS, MAX_BLOCKS_PER_SM, Floats
 
-_WARP, _BLOCK, _LARGEST_BLOCK = 32, 512, 1024  # In threads.
+_WARP, _BLOCK = 32, 512  # In threads.
 _VECTOR = 4  # The elements of one wide load.
 _STEP_US = 0.4  # A rough wait for memory. Models learn the true factor.
 
 
 def grid(blocks: float, threads: int, serial: float, launches: int = 1) -> Row:
+    """Return a launch's features. `serial` is the number of steps that each thread takes in turn."""
     return {"grid_blocks": max(blocks, 1), "grid_threads": threads, "grid_serial": serial, "grid_launches": launches}
 
 
@@ -70,17 +70,19 @@ def reduction(results: int, width: int, loops: Sequence[tuple[int, list[int]]]) 
 
 
 def softmax(outer: int, width: int, inner: int) -> Row:
+    """Share out a softmax over the middle size of a tensor of shape (outer, width, inner)."""
     if inner == 1 and width > 2048:
-        return grid(outer, _LARGEST_BLOCK, width / _LARGEST_BLOCK)
+        return grid(outer, MAX_BLOCK_THREADS, width / MAX_BLOCK_THREADS)
     if inner == 1:  # A warp, or a part of one, holds a row that is padded to a power of two.
         padded = 1 << _log2_up(width)
         return grid(math.ceil(outer * min(padded, _WARP) / 128), 128, math.ceil(padded / _WARP))
-    across = max(min(inner, _LARGEST_BLOCK), 1)
-    sharing = _power_within(width, _LARGEST_BLOCK // across) if across <= 64 <= width else 1
+    across = max(min(inner, MAX_BLOCK_THREADS), 1)
+    sharing = _power_within(width, MAX_BLOCK_THREADS // across) if across <= 64 <= width else 1
     return grid(outer * math.ceil(inner / across), across * sharing, math.ceil(width / sharing))
 
 
 def scan(outer: int, width: int, inner: int) -> Row:
+    """Share out a cumulative sum or product over the middle size of a tensor of shape (outer, width, inner)."""
     if outer == inner == 1:  # CUB scans a single row in parallel.
         return thread_each(width)
     if inner != 1:
@@ -121,7 +123,7 @@ def grid_columns(columns: Mapping[str, Floats], gpu: Gpu) -> dict[str, Floats]:
     blocks, threads, serial, launches = (
         columns[f"grid_{name}"] for name in ("blocks", "threads", "serial", "launches")
     )
-    waves = blocks / (gpu.sm_count * np.minimum(gpu.threads_per_sm / threads, hardware.MAX_BLOCKS_PER_SM))
+    waves = blocks / (gpu.sm_count * np.minimum(gpu.threads_per_sm / threads, MAX_BLOCKS_PER_SM))
     loop_share = launches * serial * _STEP_US / columns["estimate_us"]
     return {
         "grid_waves": waves,

@@ -124,6 +124,7 @@ class KindModel:
         waves = matrix(paired, self.kernel_features)
         encoded = layers.encode(self.net, "kernel", waves)
         embedding = self.net["time.kernel"][table.name[candidates.ravel()]]
+        # A stored model must not get shares that were added after it was trained.
         anchors = kernel_net.anchors({name: paired[name] for name in (*self.features, *self.kernel_features)})
         terms = kernel_net.log_terms(self.net, hidden.repeat(count, 0), embedding, encoded, anchors)
         by_net = np.logaddexp.reduce(terms, axis=1).reshape(-1, count)
